@@ -1,0 +1,1 @@
+"""Where encoding runs: the CPU, the GPU, and the choice and checks between them."""

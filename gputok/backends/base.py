@@ -1,0 +1,54 @@
+"""What every backend offers, and what the GPU pipeline needs from the host."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok.batch import TextBatch, TokenBatch
+from gputok.definition import EncodeOptions
+from gputok.errors import DeviceError
+
+
+class Backend(Protocol):
+    """Encodes batches. Safe to call from several threads."""
+
+    def encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch: ...
+
+
+class Host(Backend, Protocol):
+    """The CPU's share of the GPU pipeline."""
+
+    def prepare(
+        self, texts: TextBatch, options: EncodeOptions
+    ) -> tuple[TextBatch, NDArray[np.bool_]]:
+        """The documents as prepared text, and which of them were rewritten.
+
+        A rewritten document has its raw added tokens as escapes, so the raw pass must skip it.
+        With `Tables.host_finds_added`, both passes skip every document. `texts` itself comes
+        back if nothing changed.
+        """
+
+    def find_cut(self, text: NDArray[np.uint8], start: int, stop: int) -> int | None:
+        """The last place in (start, stop] where a prepared document can be cut in two.
+
+        Each half then gives its share of the ids as if it were a document. None if there is none.
+        """
+
+    def encode_pieces(
+        self, text: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
+    ) -> TokenBatch:
+        """The ids of each whole piece `text[start:stop]`, as one document each."""
+
+    def encode_prepared(
+        self, text: NDArray[np.uint8], rewritten: bool, options: EncodeOptions
+    ) -> NDArray[np.int32]:
+        """The ids of a stretch of prepared text between two cuts, with no prefix or suffix."""
+
+
+class DeviceMemoryError(DeviceError):
+    """The GPU has too little free memory for this batch. It is still usable."""
+
+
+class DeviceLostError(DeviceError):
+    """A kernel failed and ruined the process's CUDA context. No fallback may hide this."""

@@ -1,0 +1,137 @@
+"""A batch of encoded documents as ids plus offsets."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok.batch import padding
+
+
+class DeviceIds(Protocol):
+    """The ids of a batch, in GPU memory that nothing else will write."""
+
+    def read(self, start: int, stop: int) -> NDArray[np.int32]:
+        """Download a range of them."""
+
+    def tensor(self) -> Any:
+        """All of them as an int32 torch tensor, safe to use on the current stream."""
+
+
+class TokenBatch:
+    """The ids of several documents. `batch[i]` is a NumPy array of one document's ids."""
+
+    def __init__(
+        self,
+        ids: NDArray[np.int32] | DeviceIds,
+        offsets: NDArray[np.int64],
+        backend: str,
+        *,
+        opening: int = 0,
+        closing: int = 0,
+    ) -> None:
+        self._device_ids = None if isinstance(ids, np.ndarray) else ids
+        self._host_ids = ids if isinstance(ids, np.ndarray) else None
+        self._offsets = offsets
+        self._opening = opening  # ids in each document's prefix
+        self._closing = closing  # and in its suffix
+        self.backend = backend
+        """What really ran: "cuda", "cpu", "reference" or "emulator"."""
+        self.verified = 0.0
+        """The share of the batch's bytes that a second backend also encoded."""
+
+    @classmethod
+    def _from_lists(
+        cls, documents: Sequence[Sequence[int]], backend: str, *, opening: int = 0, closing: int = 0
+    ) -> "TokenBatch":
+        offsets = np.cumsum([0, *map(len, documents)], dtype=np.int64)
+        ids = np.fromiter(itertools.chain.from_iterable(documents), np.int32, offsets[-1])
+        return cls(ids, offsets, backend, opening=opening, closing=closing)
+
+    def _read(self, start: int, stop: int) -> NDArray[np.int32]:
+        """A range of the ids, without downloading the rest."""
+        if self._host_ids is not None:
+            return self._host_ids[start:stop]
+        assert self._device_ids is not None
+        return self._device_ids.read(start, stop)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> NDArray[np.int32]:
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"document {index} is out of range in a batch of {len(self)}")
+        index %= len(self)
+        return self.numpy()[0][self._offsets[index] : self._offsets[index + 1]]
+
+    def __iter__(self) -> Iterator[NDArray[np.int32]]:
+        ids, offsets = self.numpy()
+        return (ids[start:stop] for start, stop in itertools.pairwise(offsets.tolist()))
+
+    def __repr__(self) -> str:
+        return f"<TokenBatch: {len(self)} documents, {self._offsets[-1]} ids, {self.backend}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_host_ids": self.numpy()[0], "_device_ids": None}
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """The number of ids in each document. This never waits for a GPU."""
+        return np.diff(self._offsets)
+
+    def tolist(self) -> list[list[int]]:
+        return [document.tolist() for document in self]
+
+    def numpy(self) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """All ids end to end, and `len(self) + 1` offsets into them."""
+        if self._host_ids is None:
+            self._host_ids = self._read(0, int(self._offsets[-1]))
+        return self._host_ids, self._offsets
+
+    def torch(self, device: Any = None) -> tuple[Any, Any]:
+        """`numpy()` as tensors on `device`, by default where the ids are. Those are not copied."""
+        torch = padding.import_torch()
+        ids = self._device_ids.tensor() if self._device_ids else torch.from_numpy(self.numpy()[0])
+        if device is not None:
+            ids = ids.to(device)
+        return ids, torch.from_numpy(self._offsets).to(ids.device)
+
+    def arrow(self) -> Any:
+        """A pyarrow `large_list<int32>` array that shares the host's copy of the ids."""
+        import pyarrow
+
+        ids, offsets = self.numpy()
+        return pyarrow.LargeListArray.from_arrays(offsets, ids)
+
+    def padded(
+        self,
+        pad: int,
+        *,
+        device: Any = None,
+        max_length: int | None = None,
+        multiple_of: int | None = None,
+        padding_side: Literal["left", "right"] = "right",
+        truncation_side: Literal["left", "right"] = "right",
+    ) -> dict[str, Any]:
+        """int64 `input_ids` and `attention_mask`: NumPy arrays, or tensors on `device`.
+
+        Rows are as wide as the longest document, cut to `max_length` and then rounded up to
+        `multiple_of`. Truncation keeps the ids that `bos`, `eos` and the template added.
+        """
+        layout = padding.Layout.plan(
+            self._offsets,
+            pad=pad,
+            opening=self._opening,
+            closing=self._closing,
+            max_length=max_length,
+            multiple_of=multiple_of,
+            padding_side=padding_side,
+            truncation_side=truncation_side,
+        )
+        if device is None:
+            return layout.fill_arrays(self.numpy()[0])
+        return layout.fill_tensors(self.torch(device)[0])

@@ -1,0 +1,1 @@
+"""Compiles a Definition to the Tables that the CPU and GPU backends read."""

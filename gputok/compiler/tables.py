@@ -1,0 +1,157 @@
+"""A Definition as flat arrays. The CPU and the GPU read the same ones, through kernels/core.
+
+Prepared text
+-------------
+What the host has to do before splitting (normalizing, the prefix space, a pattern beyond the
+compiler) yields *prepared text*: UTF-8 with two escapes, made of bytes that UTF-8 never uses.
+Each has a hard boundary on both sides.
+
+    FE              a cut; it gives no id
+    FF b0 b1 b2 b3  added token number n, where b_k is 0x80 | (n >> 6k) & 63
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+NONE = 0xFFFFFFFF  # "no such entry" in every 32-bit table
+
+CUT_ESCAPE = 0xFE
+TOKEN_ESCAPE = 0xFF
+
+# What a split stage says about a byte.
+START = 1  # a piece, or a stretch of dropped text, starts here
+DROP = 2  # the byte is in dropped text; set on every byte of it
+
+# What a hard boundary between two characters does to a stage's marks, in any context.
+SEAM_UNSAFE = 0  # it may change them
+SEAM_NEUTRAL = 1  # it changes at most the START of the right-hand character
+SEAM_CUT = 2  # it changes nothing: a piece always starts there
+
+# Bits of AddedTokens.flags.
+SINGLE_WORD = 1
+LSTRIP = 2
+RSTRIP = 4
+
+# Bits of AddedTokens.traits.
+WORD = 1
+SPACE = 2
+
+# What one call does with an added token.
+ABSENT = 0  # as if it did not exist
+HIDES = 1  # a match stays text, and hides the tokens of its pass that overlap it
+EMITS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class CodePointTable:
+    """A byte for each code point: `values[blocks[point >> 6] * 64 + (point & 63)]`."""
+
+    blocks: NDArray[np.uint16]  # 0x110000 / 64 entries
+    values: NDArray[np.uint8]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One split stage, its behavior included, as two transducers that take a step a byte.
+
+    A byte's *column* is twice its class, plus 1 if a hard boundary lies just before it. The first
+    byte of a text has one. Class 0 is "no character": continuation bytes and escapes. Column 1
+    is thus a boundary with no character, and the next character after it has a boundary too.
+
+        state = 0                                   # right to left
+        for i in reversed(range(n)):
+            state, symbol[i] = divmod(backward[state, column[i]], 256)
+        state = 0                                   # left to right
+        for i in range(n):
+            state, marks[i] = divmod(forward[state, symbol[i]], 256)
+
+    A byte with a hard boundary always gets START, and the state after it does not depend on the
+    state before it, in either direction. Marks are ORed across stages, and one stage's STARTs are
+    the next one's hard boundaries. A piece runs from a START to the next, unless it has DROP.
+    """
+
+    # After ByteLevel every byte is a character, and `byte_columns` alone classifies it.
+    bytewise: bool
+    # Twice the class, for 256 bytes. Unless `bytewise`, it is 0 from 0x80 up.
+    byte_columns: NDArray[np.uint8]
+    # Twice the class, for each code point. A character's first byte carries it.
+    point_columns: CodePointTable
+    backward: NDArray[np.uint16]  # [at most 256 states, at most 256 columns]
+    forward: NDArray[np.uint16]  # [at most 256 states, at most 256 symbols]
+    seams: NDArray[np.uint8]  # [left class, right class]: a SEAM_ value
+
+
+@dataclass(frozen=True, eq=False)
+class AddedPass:
+    """A trie of the added tokens that are searched together, leftmost and then longest."""
+
+    # Bit `first | second << 8` is set if a token can start with these two bytes. A token of one
+    # byte sets all 256 of its bits.
+    openings: NDArray[np.uint32]
+    edges: NDArray[np.uint64]  # a pair table from (node, byte) to the child; the root is node 0
+    terminals: NDArray[np.uint32]  # for each node, the number of the token that ends there, or NONE
+    longest: int  # in bytes; 0 if the pass has no tokens
+
+
+@dataclass(frozen=True, eq=False)
+class AddedTokens:
+    """The added tokens, numbered in the Definition's order."""
+
+    ids: NDArray[np.uint32]
+    flags: NDArray[np.uint8]
+    special: NDArray[np.bool_]
+    specials_hide: bool
+    raw: AddedPass  # searched first, before normalizing
+    normalized: AddedPass  # searched in the text between the raw tokens
+    traits: CodePointTable  # WORD for single_word, SPACE for the strips
+
+    def modes(self, allowed_special: frozenset[int]) -> NDArray[np.uint8]:
+        """ABSENT, HIDES or EMITS for each token. A pass in which none EMITS can be skipped."""
+        emits = ~self.special | np.isin(self.ids, list(allowed_special))
+        return np.where(emits, EMITS, HIDES if self.specials_hide else ABSENT).astype(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """A byte-level BPE model. Hash tables have a power-of-two size and probe linearly."""
+
+    token_bytes: NDArray[np.uint8]  # every token's bytes, in id order
+    token_offsets: NDArray[np.uint32]  # one more than there are tokens
+    byte_symbols: NDArray[np.uint32]  # the id of each byte, or NONE
+    unknown_id: int  # what a byte without an id becomes; NONE drops it before merging
+    fuse_unknown: bool  # a run of such bytes is one symbol
+    pairs: NDArray[np.uint64]  # a pair table from (left id, right id) to the merge's rank
+    merged: NDArray[np.uint32]  # the id that the merge of each rank gives
+    # [slots, 8]: what the model gives for a whole piece that spells a token of at most 15 bytes.
+    # A slot is a 16-byte key, three ids and their count. An empty slot is all zero.
+    pieces: NDArray[np.uint32]
+    # Ids of the longer tokens, hashed by their bytes; NONE is empty. A whole piece found here or
+    # in `pieces` is done, and any other is merged.
+    long_pieces: NDArray[np.uint32]
+    longest: int  # bytes in the longest token of `long_pieces`
+    # Bit `left | right << 8` is set if a merge can join these two bytes. Where it is clear, a
+    # piece can be cut into fragments that merge on their own, with no whole-piece look-up.
+    spans: NDArray[np.uint32]
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """A whole tokenizer."""
+
+    added: AddedTokens
+    normalizer: object | None  # the extension's Normalizer, which only the host runs
+    # With a prefix space, the host finds all added tokens, runs `host_stages` and puts a space
+    # before each piece that has none.
+    prefix_space: bool
+    host_stages: tuple[Stage, ...]
+    # A pattern is beyond the compiler: the reference prepares the text, down to its pieces.
+    reference_splits: bool
+    stages: tuple[Stage, ...]  # run on prepared text; may be empty
+    vocabulary: Vocabulary
+
+    @property
+    def host_finds_added(self) -> bool:
+        """Whether prepared text already has every added token as an escape."""
+        return self.prefix_space or self.reference_splits

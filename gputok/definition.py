@@ -1,0 +1,171 @@
+"""What a tokenizer does, as frozen data. Every file format reads into a Definition.
+
+A document goes through these steps, in this order:
+
+1. Added tokens with `normalized=False` are cut out.
+2. The text between them is normalized.
+3. Added tokens with `normalized=True` are cut out.
+4. Each split stage cuts the pieces that the stage before it left.
+5. The model turns each piece into ids.
+6. The template, if it is asked for, puts ids around the result.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dialect = Literal["tiktoken", "tokenizers", "literal"]
+Behavior = Literal["isolated", "removed", "merged_with_previous", "merged_with_next", "contiguous"]
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    """Text that is found before splitting and becomes one id."""
+
+    id: int
+    content: str
+    special: bool = False  # matched only where the caller allows it
+    single_word: bool = False  # not matched next to a word character
+    lstrip: bool = False  # takes the white space on its left with it
+    rstrip: bool = False
+    normalized: bool = False  # its normalized content is matched in the normalized text
+
+
+@dataclass(frozen=True)
+class UnicodeForm:
+    """A Unicode normalization form."""
+
+    form: Literal["NFC", "NFD", "NFKC", "NFKD"]
+
+
+Normalizer = UnicodeForm
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A regex in the dialect of the library that it came from, or a literal string."""
+
+    source: str
+    dialect: Dialect
+
+
+@dataclass(frozen=True)
+class Split:
+    """Cuts at a pattern's matches. `invert` swaps matches and gaps before `behavior` applies.
+
+    tiktoken keeps only the matches, which is `behavior="removed", invert=True`.
+    """
+
+    pattern: Pattern
+    behavior: Behavior = "isolated"
+    invert: bool = False
+
+
+@dataclass(frozen=True)
+class Digits:
+    """Cuts out each numeric character, or each run of them."""
+
+    individual: bool = False
+
+
+@dataclass(frozen=True)
+class Punctuation:
+    """Cuts at each punctuation character."""
+
+    behavior: Behavior = "isolated"
+
+
+@dataclass(frozen=True)
+class ByteLevel:
+    """Turns text into bytes. Later stages see each byte as GPT-2's printable stand-in for it.
+
+    First a space goes before each piece that has none, if `add_prefix_space` is set, and then
+    GPT-2's pattern splits, if `use_regex` is. Without this stage the model still gets bytes.
+    """
+
+    add_prefix_space: bool = False
+    use_regex: bool = True
+    trim_offsets: bool = True  # has no effect on ids
+
+
+SplitStage = Split | Digits | Punctuation | ByteLevel
+
+
+@dataclass(frozen=True)
+class BytePairModel:
+    """Byte-level BPE: the pair of lowest rank merges first, and of equal pairs the leftmost."""
+
+    # The real bytes of each id. An id that the model does not have is b"".
+    tokens: tuple[bytes, ...]
+    # (left id, right id, merged id) by rank. Of two entries for one pair, the later one counts.
+    # None is tiktoken's rule: any two symbols merge if they spell a token, and its id is the rank.
+    merges: tuple[tuple[int, int, int], ...] | None
+    # A piece that is a token gets that token's id, whatever merging would give.
+    ignore_merges: bool = False
+    # Ids that the file spells as plain text, not in byte stand-ins. They only ever decode.
+    literal_ids: frozenset[int] = frozenset()
+    # What a byte without a token becomes. With None it is dropped before merging.
+    unknown_id: int | None = None
+    fuse_unknown: bool = False  # a run of such bytes is one unknown token
+
+
+Model = BytePairModel
+
+
+@dataclass(frozen=True)
+class TemplateItem:
+    """One step of a template: the first text, the second text, or fixed ids."""
+
+    content: Literal["A", "B"] | tuple[int, ...]
+    type_id: int = 0
+
+
+@dataclass(frozen=True)
+class Template:
+    """What `add_special_tokens` puts around one text, and around a pair of texts."""
+
+    single: tuple[TemplateItem, ...] = (TemplateItem("A"),)
+    pair: tuple[TemplateItem, ...] = (TemplateItem("A"), TemplateItem("B", 1))
+    # How the file's post-processor treats spaces in offsets. Neither has an effect on ids.
+    trim_offsets: bool = False
+    add_prefix_space: bool = False
+
+
+@dataclass(frozen=True)
+class ByteDecoder:
+    """Joins the tokens' real bytes."""
+
+
+Decoder = ByteDecoder
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A whole tokenizer."""
+
+    model: Model
+    stages: tuple[SplitStage, ...] = ()
+    added_tokens: tuple[AddedToken, ...] = ()
+    normalizers: tuple[Normalizer, ...] = ()
+    template: Template = Template()
+    decoders: tuple[Decoder, ...] = (ByteDecoder(),)
+    # In tokenizers, a special token that is not allowed still hides the added tokens that overlap
+    # it. In tiktoken it is as if the token did not exist.
+    specials_hide: bool = True
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    chat_template: str | None = None
+
+    @property
+    def vocab_size(self) -> int:
+        """The largest id plus one."""
+        return max([len(self.model.tokens), *(token.id + 1 for token in self.added_tokens)])
+
+
+@dataclass(frozen=True)
+class EncodeOptions:
+    """The choices of one call, resolved to ids. Every backend takes these."""
+
+    allowed_special: frozenset[int] = frozenset()
+    prefix: tuple[int, ...] = ()  # put before every document, an empty one too
+    suffix: tuple[int, ...] = ()

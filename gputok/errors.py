@@ -1,0 +1,35 @@
+"""The errors and the warning that gputok raises."""
+
+
+class GputokError(Exception):
+    """Base of every error that gputok raises on purpose."""
+
+
+class InputError(GputokError, ValueError):
+    """A file, a text, an id or an argument is damaged or of the wrong kind."""
+
+
+class UnsupportedError(GputokError):
+    """The input is valid, but it asks for something that gputok does not implement."""
+
+
+class DeviceError(GputokError, RuntimeError):
+    """The device that was asked for is missing, or it failed."""
+
+
+class MismatchError(GputokError, RuntimeError):
+    """Two backends gave different ids for one document.
+
+    `document` is its index in the batch and `token` the position of the first difference.
+    """
+
+    def __init__(
+        self, message: str, *, document: int | None = None, token: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.document = document
+        self.token = token
+
+
+class GputokWarning(UserWarning):
+    """The ids are right, but they came from a slower path than the one expected."""

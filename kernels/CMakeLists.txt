@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.18)
+project(gputok LANGUAGES NONE)
+
+# Without a compiler the package still installs, and runs on its reference backend.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found: gputok will only have its slow reference backend.")
+  return()
+endif()
+enable_language(CXX)
+
+option(GPUTOK_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpu/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(_native PRIVATE Threads::Threads)
+target_compile_options(_native PRIVATE -Wall -Wextra $<$<BOOL:${GPUTOK_WERROR}>:-Werror>)
+install(TARGETS _native LIBRARY DESTINATION gputok)
