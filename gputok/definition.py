@@ -37,15 +37,93 @@ class UnicodeForm:
     form: Literal["NFC", "NFD", "NFKC", "NFKD"]
 
 
-Normalizer = UnicodeForm
-
-
 @dataclass(frozen=True)
 class Pattern:
     """A regex in the dialect of the library that it came from, or a literal string."""
 
     source: str
     dialect: Dialect
+
+
+@dataclass(frozen=True)
+class Lowercase:
+    """Lowers each character on its own, so there is no final sigma."""
+
+
+@dataclass(frozen=True)
+class StripAccents:
+    """Removes combining marks. It does not decompose, so it usually follows NFD or NFKD."""
+
+
+@dataclass(frozen=True)
+class Nmt:
+    """Removes most control characters, and turns line breaks and some invisibles into spaces."""
+
+
+@dataclass(frozen=True)
+class BertNormalizer:
+    """BERT's four steps, in this order."""
+
+    clean_text: bool = True  # removes control characters, and turns white space into spaces
+    handle_chinese_chars: bool = True  # puts a space on each side of an ideograph
+    strip_accents: bool = True  # NFD, and then nonspacing marks are removed
+    lowercase: bool = True
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Puts `content`, which is plain text, in place of each match."""
+
+    pattern: Pattern
+    content: str
+
+
+@dataclass(frozen=True)
+class Prepend:
+    """Puts `content` before a text that is not empty."""
+
+    content: str
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Removes white space from the ends."""
+
+    left: bool = True
+    right: bool = True
+
+
+@dataclass(frozen=True)
+class Precompiled:
+    """A SentencePiece character map as tokenizers applies it, a grapheme at a time."""
+
+    charsmap: bytes
+
+
+@dataclass(frozen=True)
+class SentencePieceNormalizer:
+    """SentencePiece's own normalizer: the longest rule of the map wins, then spaces are tidied."""
+
+    charsmap: bytes = b""  # empty for no rules
+    add_dummy_prefix: bool = True
+    remove_extra_whitespaces: bool = True
+    escape_whitespaces: bool = True  # a space becomes U+2581
+    treat_whitespace_as_suffix: bool = False  # the dummy space goes last
+    user_symbols: tuple[str, ...] = ()  # the map leaves these alone
+
+
+Normalizer = (
+    UnicodeForm
+    | Lowercase
+    | StripAccents
+    | Nmt
+    | BertNormalizer
+    | Replace
+    | Prepend
+    | Strip
+    | Precompiled
+    | SentencePieceNormalizer
+)
 
 
 @dataclass(frozen=True)
