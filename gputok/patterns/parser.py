@@ -15,6 +15,7 @@ from gputok.unicode.intervals import Ranges
 DEEPEST = 40  # groups, classes and repeats inside each other; keeps recursion within Python's limit
 LARGEST_COUNT = 100_000  # Oniguruma's limit
 
+PROPERTY_KINDS = ("category", "script", "property")
 CONTROLS = {"a": 7, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "e": 27}
 HEX_DIGITS = intervals.of_text("0123456789ABCDEFabcdef")
 NEWLINE = Chars(intervals.of_text("\n"))
@@ -249,9 +250,9 @@ class Parser(ABC):
             return self.bracket()
         if self.take("\\"):
             return self.escape()
-        if found := self.read(r"[.^$]"):
-            return self.anchor_or_dot(found[0])
-        self.invalid("there is nothing to repeat")
+        if not (found := self.read(r"[.^$]")):
+            self.invalid("there is nothing to repeat")
+        return self.anchor_or_dot(found[0])
 
     def group(self) -> Node:
         outer = self.flags
@@ -351,12 +352,11 @@ class Parser(ABC):
         name = {"d": "Nd", "s": "White_Space", "w": "Word"}[found[0].lower()]
         return self.named_set(name, negated=found[0].isupper(), in_brackets=in_brackets)
 
-    def unicode_set(self, name: str, kinds: tuple[str, ...] = ()) -> Ranges:
+    def unicode_set(self, name: str, kinds: tuple[str, ...] = PROPERTY_KINDS) -> Ranges:
         """A general category, a script or a property."""
-        for kind in kinds or ("category", "script", "property"):
-            if unicode.loose(name) in unicode.names(kind):
-                return unicode.ranges(name)
-        self.unsupported(f"the Unicode property {name!r}")
+        if unicode.kind_of(name) not in kinds:
+            self.unsupported(f"the Unicode property {name!r}")
+        return unicode.ranges(name)
 
     # Classes.
 

@@ -32,7 +32,7 @@ POSIX = {
     "word": "09AZ__az",
     "xdigit": "09AFaf",
 }
-PROPERTY_KINDS = {
+PROPERTY_KEYS = {
     "gc": "category",
     "generalcategory": "category",
     "sc": "script",
@@ -100,8 +100,8 @@ class TiktokenParser(Parser):
 
     def named_set(self, name: str, *, negated: bool, in_brackets: bool) -> Ranges:
         key, _, value = unicode.loose(name).replace(":", "=").rpartition("=")
-        if key in PROPERTY_KINDS:
-            members = self.unicode_set(value, (PROPERTY_KINDS[key],))
+        if key in PROPERTY_KEYS:
+            members = self.unicode_set(value, (PROPERTY_KEYS[key],))
         elif key:
             self.unsupported(f"the Unicode property {name!r}")
         elif value == "word":

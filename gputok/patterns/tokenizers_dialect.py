@@ -105,9 +105,9 @@ class TokenizersParser(Parser):
         previous, end = self.last_letter
         pair = _folded((previous, point))
         joins = VANISHING.fullmatch(self.source, end, start)
-        if joins and any(pair in pairwise(fold) for fold in _ligatures()):
-            if end < start or self.peek(r"\{0*1(?:,0*1)?\}"):
-                self.unsupported("ignoring case in letters that form a ligature across a group")
+        apart = end < start or self.peek(r"\{0*1(?:,0*1)?\}")
+        if joins and apart and any(pair in pairwise(fold) for fold in _ligatures()):
+            self.unsupported("ignoring case in letters that form a ligature across a group")
 
     def anchor_or_dot(self, sign: str) -> Node:
         if sign == ".":

@@ -21,9 +21,14 @@ def loose(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "").replace(" ", "")
 
 
-def names(kind: str) -> frozenset[str]:
-    """The loose names of every "category", "script" or "property", aliases included."""
-    return frozenset(name for name, (its_kind, _) in _sets().items() if its_kind == kind)
+def names() -> list[str]:
+    """The loose name of every set, aliases included."""
+    return list(_sets())
+
+
+def kind_of(name: str) -> str | None:
+    """Whether a set is a "category", "script", "property" or "other"; None if there is none."""
+    return _sets().get(loose(name), (None,))[0]
 
 
 @cache
