@@ -1,0 +1,159 @@
+"""Normalizers as the passes of kernels/cpu/normalize.
+
+Whatever rewrites single characters is fused, around at most one Unicode form, into one pass.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, assert_never
+
+from gputok import native
+from gputok.compiler.stages import TooComplexError, compile_stage
+from gputok.definition import (
+    BertNormalizer,
+    Lowercase,
+    Nmt,
+    Normalizer,
+    Precompiled,
+    Prepend,
+    Replace,
+    SentencePieceNormalizer,
+    Split,
+    Strip,
+    StripAccents,
+    UnicodeForm,
+)
+from gputok.errors import UnsupportedError
+from gputok.unicode.normalization import normalization_data
+from gputok.unicode.normalization_charsmap import split_charsmap
+
+ITSELF = 0x110000  # in a rule's result, the character that the rule matched
+# In the order of GraphemeClass in kernels/cpu/normalize/graphemes.h.
+GRAPHEME_CLASSES = (
+    *("control", "extend", "linker", "joiner", "non_joiner", "spacing_mark", "prepend"),
+    *("pictograph", "consonant", "regional"),
+    *("lead", "vowel", "trail", "open_syllable", "closed_syllable"),
+)
+
+
+def compile_normalizers(normalizers: Sequence[Normalizer]) -> object | None:
+    """The extension's Normalizer, or None if there is nothing to do."""
+    parts = [part for normalizer in normalizers for part in _parts(normalizer)]
+    if not parts:
+        return None
+    module = native.extension()
+    steps: list[Any] = []
+    before: list[Any] = []
+    after: list[Any] = []
+    form = None
+    for part in [*parts, None]:
+        if isinstance(part, module.CharacterRules):
+            (before if form is None else after).append(part)
+        elif isinstance(part, module.UnicodeForm) and form is None:
+            form = part
+        else:
+            if before or form is not None:
+                steps.append(module.fused_step(before, form, after))
+            before, form, after = [], None, []
+            if isinstance(part, module.UnicodeForm):
+                form = part
+            elif part is not None:
+                steps.append(part)
+    chain: object = module.Normalizer(steps)
+    return chain
+
+
+def _parts(normalizer: Normalizer) -> Iterator[Any]:
+    """CharacterRules and UnicodeForms, which can be fused, and finished steps."""
+    module = native.extension()
+    match normalizer:
+        case UnicodeForm(form):
+            yield _form(form)
+        case Lowercase():
+            yield _lowercase()
+        case StripAccents():
+            yield _set_rules(removed="marks")
+        case Nmt():
+            yield _set_rules(removed="nmt_removed", spaces="nmt_spaces")
+        case BertNormalizer():
+            if normalizer.clean_text:
+                yield _set_rules(removed="bert_removed", spaces="bert_spaces")
+            if normalizer.handle_chinese_chars:
+                yield _set_rules(padded="bert_ideographs")
+            if normalizer.strip_accents:
+                yield _form("NFD")
+                yield _set_rules(removed="bert_accents")
+            if normalizer.lowercase:
+                yield _lowercase()
+        case Replace():
+            yield _replace(normalizer)
+        case Prepend(content):
+            yield module.prepend_step(content)
+        case Strip(left, right):
+            yield module.strip_step(left, right, normalization_data().sets["white_space"])
+        case Precompiled(charsmap):
+            classes = [normalization_data().graphemes[name] for name in GRAPHEME_CLASSES]
+            yield module.precompiled_step(*split_charsmap(charsmap), classes)
+        case SentencePieceNormalizer(charsmap):
+            yield module.sentencepiece_step(
+                *(split_charsmap(charsmap) if charsmap else (b"", b"")),
+                normalizer.user_symbols,
+                normalizer.add_dummy_prefix,
+                normalizer.remove_extra_whitespaces,
+                normalizer.escape_whitespaces,
+                normalizer.treat_whitespace_as_suffix,
+            )
+        case _:
+            assert_never(normalizer)
+
+
+def _rules(results: dict[str, str]) -> Any:
+    rules = [(ord(old), ord(old), [*map(ord, new)]) for old, new in results.items()]
+    return native.extension().CharacterRules(rules)
+
+
+@cache
+def _lowercase() -> Any:
+    return _rules(normalization_data().lowercase)
+
+
+@cache
+def _set_rules(**sets: str) -> Any:
+    results = {"removed": [], "spaces": [0x20], "padded": [0x20, ITSELF, 0x20]}
+    ranges = normalization_data().sets
+    return native.extension().CharacterRules(
+        [
+            (first, last, results[fate])
+            for fate, name in sets.items()
+            for first, last in ranges[name]
+        ]
+    )
+
+
+@cache
+def _form(form: str) -> Any:
+    data = normalization_data()
+    compositions = data.compositions if form.endswith("C") else {}
+    return native.extension().UnicodeForm(
+        _rules(data.canonical | data.compatible if "K" in form else data.canonical),
+        [(ord(mark), rank) for mark, rank in data.combining_ranks.items()],
+        [(ord(pair[0]), ord(pair[1]), ord(whole)) for pair, whole in compositions.items()],
+    )
+
+
+def _replace(replace: Replace) -> Any:
+    pattern = replace.pattern
+    if pattern.dialect == "literal" and len(pattern.source) == 1:
+        return _rules({pattern.source: replace.content})
+    if pattern.dialect == "literal" and pattern.source:
+        return native.extension().literal_step(pattern.source, False, replace.content)
+    if pattern.source == " {2,}":  # in most converted SentencePiece files, and far faster this way
+        return native.extension().literal_step("  ", True, replace.content)
+    try:
+        stage = compile_stage(Split(pattern, "removed", invert=True), bytewise=False)
+    except TooComplexError as error:
+        raise UnsupportedError(
+            f"The Replace normalizer's pattern {pattern.source!r} is beyond the pattern compiler "
+            f'({error}); simplify it, or use device="reference".'
+        ) from None
+    return native.extension().pattern_step(stage, replace.content)
