@@ -1,0 +1,117 @@
+"""Added tokens: reading them, numbering them as the tokenizers library does, and adding more."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from gputok.definition import AddedToken, Definition
+from gputok.errors import InputError
+from gputok.formats.byte_pair_model import spellings_of
+from gputok.formats.fields import ID_LIMIT, Field, is_id
+
+SpecialTokens = Mapping[str, int] | Iterable[str]
+
+
+def read_added_token(entry: Field, id_: int, *, special: bool = False) -> AddedToken:
+    special = entry["special"].of(bool, special)
+    return AddedToken(
+        id_,
+        entry["content"].text(),
+        special=special,
+        single_word=entry["single_word"].of(bool, False),
+        lstrip=entry["lstrip"].of(bool, False),
+        rstrip=entry["rstrip"].of(bool, False),
+        normalized=entry["normalized"].of(bool, not special),
+    )
+
+
+def renumber(tokens: Iterable[AddedToken], vocab: Mapping[str, int]) -> tuple[AddedToken, ...]:
+    """The added tokens that tokenizers ends up with, which ignores the ids that a file gives them.
+
+    A token that `vocab` spells takes that id, and the others count up from the number of entries
+    in `vocab`. A token listed twice gets its later flags, but stays special.
+    """
+    ids: dict[str, int] = {}
+    by_id: dict[int, AddedToken] = {}
+    special = set()
+    next_id = len(vocab)
+    for token in tokens:
+        if not token.content:
+            continue
+        if token.content not in ids:
+            ids[token.content] = vocab.get(token.content, next_id)
+            next_id += token.content not in vocab
+        if token.special:
+            special.add(token.content)
+        id_ = ids[token.content]
+        by_id[id_] = replace(token, id=id_, special=token.content in special)
+    return tuple(by_id[id_] for id_ in sorted(by_id))
+
+
+def with_tokens(definition: Definition, tokens: Iterable[str], *, special: bool) -> Definition:
+    """Adds tokens after the largest id. Text that already is a token keeps the id it has."""
+    contents = _checked_texts(tokens)
+    added = list(definition.added_tokens)
+    places = {token.content: place for place, token in enumerate(added)}
+    taken = {token.id for token in added}
+    # tokenizers looks an added token up by its text, so only a token that is spelled as its own
+    # text can keep its id through an export.
+    model = definition.model
+    in_model = {
+        spelling: id_
+        for id_, spelling in enumerate(spellings_of(model))
+        if spelling and id_ not in taken and spelling.encode() == model.tokens[id_]
+    }
+    next_id = definition.vocab_size
+    for content in dict.fromkeys(contents):
+        if content in places:
+            if special:
+                added[places[content]] = replace(added[places[content]], special=True)
+            continue
+        id_ = in_model.get(content, next_id)
+        next_id += content not in in_model
+        added.append(AddedToken(id_, content, special=special, normalized=not special))
+    if next_id > ID_LIMIT:
+        raise InputError(f"there is no room for these tokens: ids end at {ID_LIMIT - 1:,}")
+    return replace(definition, added_tokens=tuple(added))
+
+
+def with_special_tokens(definition: Definition, special_tokens: SpecialTokens) -> Definition:
+    """Adds a caller's special tokens: texts with their ids, or texts alone to be appended."""
+    if not isinstance(special_tokens, Mapping):
+        return with_tokens(definition, special_tokens, special=True)
+    added = {token.content: token for token in definition.added_tokens}
+    owners = {token.id: token.content.encode() for token in definition.added_tokens}
+    model_tokens = definition.model.tokens
+    for content in _checked_texts(special_tokens):
+        given = special_tokens[content]
+        id_ = operator.index(given) if hasattr(given, "__index__") else -1
+        if isinstance(given, bool) or not is_id(id_):
+            raise InputError(
+                f"special token {content!r} needs an id from 0 to {ID_LIMIT - 1:,}, not {given!r}"
+            )
+        if content in added:
+            if added[content].id != id_:
+                raise InputError(f"special token {content!r} already has id {added[content].id}")
+            added[content] = replace(added[content], special=True)
+            continue
+        owner = owners.get(id_) or (model_tokens[id_] if id_ < len(model_tokens) else b"")
+        if owner not in (b"", content.encode()):
+            raise InputError(
+                f"special token {content!r} cannot have id {id_}, which belongs to "
+                f"{owner.decode(errors='replace')!r}; ids from {definition.vocab_size} are free"
+            )
+        added[content] = AddedToken(id_, content, special=True)
+    tokens = sorted(added.values(), key=lambda token: token.id)
+    return replace(definition, added_tokens=tuple(tokens))
+
+
+def _checked_texts(tokens: Iterable[str]) -> list[str]:
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+        raise InputError(f"tokens must be given as a list of strings, not as {tokens!r}")
+    texts = list(tokens)
+    for text in texts:
+        if not isinstance(text, str) or not text or any("\ud800" <= c <= "\udfff" for c in text):
+            raise InputError(f"a token must be text that is valid and not empty, not {text!r}")
+    # The order of a set changes from run to run, and so would the ids.
+    return sorted(texts) if isinstance(tokens, set | frozenset) else texts

@@ -1,0 +1,118 @@
+"""Checked access to JSON, so that a fault is reported with its file and its place in the file."""
+
+import json
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gputok.errors import InputError, UnsupportedError
+from gputok.formats.files import decode_text, read_bytes
+
+T = TypeVar("T")
+
+# Tables are indexed by id, so one stray number must not be able to ask for gigabytes.
+ID_LIMIT = 1 << 24
+
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def is_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < ID_LIMIT
+
+
+@dataclass(frozen=True)
+class Field:
+    """A JSON value and where it stands. A key that is missing reads as null."""
+
+    value: Any
+    file: str
+    path: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}, at {self.path}" if self.path else self.file
+
+    def __getitem__(self, key: str) -> "Field":
+        step = f".{key}" if key.isidentifier() else f"[{reprlib.repr(key)}]"
+        return Field(self.of(dict).get(key), self.file, (self.path + step).removeprefix("."))
+
+    def item(self, index: int) -> "Field":
+        return Field(self.value[index], self.file, f"{self.path}[{index}]")
+
+    def items(self) -> list["Field"]:
+        return [self.item(index) for index in range(len(self.of(list)))]
+
+    def of(self, kind: type[T], default: T | None = None) -> T:
+        """The value, which must be of this kind. Null stands for `default`, if there is one."""
+        if self.value is None and default is not None:
+            return default
+        if type(self.value) is not kind:
+            raise self.expected(_KINDS[kind])
+        return self.value
+
+    def text(self) -> str:
+        text = self.of(str)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise self.expected("text without a lone surrogate") from None
+        return text
+
+    def id(self) -> int:
+        if not is_id(self.value):
+            raise self.expected(f"an id from 0 to {ID_LIMIT - 1:,}")
+        return self.of(int)
+
+    def choice(self, choices: Mapping[str, T]) -> T:
+        if self.of(str) not in choices:
+            raise self.expected("one of " + ", ".join(choices))
+        return choices[self.value]
+
+    def expected(self, what: str) -> InputError:
+        found = "nothing" if self.value is None else reprlib.repr(self.value)
+        return self.damaged(f"expected {what}, found {found}")
+
+    def damaged(self, problem: str) -> InputError:
+        return InputError(f"{self}: {problem}; correct the file or get a fresh copy")
+
+    def unsupported(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self}: gputok does not implement {what}; use the tokenizer's own library for it"
+        )
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Names this place in the errors of code that does not know about files."""
+        try:
+            yield
+        except (InputError, UnsupportedError) as error:
+            raise type(error)(f"{self}: {error}") from None
+
+
+def parse_json(data: bytes, name: object) -> Field:
+    text = decode_text(data, name)
+    try:
+        return Field(json.loads(text), str(name))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}); "
+            "the file is damaged or cut short, so get a fresh copy"
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{name}: the JSON nests too deeply or has an endless number") from None
+
+
+def read_json(path: Path) -> Field:
+    return parse_json(read_bytes(path), path)
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, indent=2).encode() + b"\n"

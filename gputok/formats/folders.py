@@ -1,0 +1,138 @@
+"""Local sources. A folder's files are chosen by name, and a file's format by its content."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gputok import patterns
+from gputok.definition import Definition, Pattern
+from gputok.errors import InputError, UnsupportedError
+from gputok.formats.configs import Configs
+from gputok.formats.fields import Field, parse_json, read_json
+from gputok.formats.files import decode_text, read_bytes
+from gputok.formats.ranks import rank_definition, read_rank_file
+from gputok.formats.tekken import read_tekken
+from gputok.formats.tokenizer_json import read_tokenizer_json
+from gputok.formats.vocab_merges import read_vocab_and_merges
+
+# What a folder is searched for, best first.
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "merges.txt", "encoder.json", "vocab.bpe"),
+    *("tokenizer.model", "tiktoken.model", "*.tiktoken", "spiece.model", "*.bpe.model"),
+    "vocab.txt",
+)
+_PARTNERS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
+
+_RANK_LINE = re.compile(rb"^[A-Za-z0-9+/]{2,}={1,2}[ \t]+\d+\s*$", re.MULTILINE)
+# A protocol buffer whose first field is a message that starts with a string.
+_SENTENCEPIECE = re.compile(rb"\n.\n.{1,64}\x15", re.DOTALL)
+
+
+def read_path(path: Path, pattern: Pattern | None) -> Definition:
+    if path.is_dir():
+        return _read_file(_choose_file(path), path, pattern)
+    # Config files describe their folder's own tokenizer, not any file that happens to be there.
+    is_folders_own = path.name in VOCABULARY_FILES
+    return _read_file(path, path.parent if is_folders_own else None, pattern)
+
+
+def read_pair(paths: Sequence[Path], pattern: Pattern | None) -> Definition:
+    """A vocab.json and a merges.txt under any names, in either order."""
+    vocab, merges = paths if _is_json(read_bytes(paths[0])) else reversed(paths)
+    folder = vocab.parent if vocab.name in _PARTNERS else None
+    return _read_with_merges(read_json(vocab), merges, folder, pattern)
+
+
+def refuse_pattern(pattern: Pattern | None, source: object) -> None:
+    if pattern is not None:
+        raise InputError(f"{source} has its own way to split text, so leave `pattern` out")
+
+
+def _choose_file(folder: Path) -> Path:
+    for name in VOCABULARY_FILES:
+        found = sorted(folder.glob(name))
+        if len(found) > 1:
+            names = ", ".join(path.name for path in found)
+            raise InputError(f"{folder} holds several vocabularies ({names}); name one of them")
+        if found:
+            return found[0]
+    raise InputError(
+        f"{folder} holds no tokenizer: looked for tokenizer.json, tekken.json, vocab.json with "
+        "merges.txt, tokenizer.model and *.tiktoken; name the file if it is called otherwise"
+    )
+
+
+def _is_json(data: bytes) -> bool:
+    return re.match(rb"\s*\{", data) is not None
+
+
+def _read_file(path: Path, folder: Path | None, pattern: Pattern | None) -> Definition:
+    data = read_bytes(path)
+    if _SENTENCEPIECE.match(data):
+        raise UnsupportedError(
+            f"{path} is a SentencePiece model, which gputok does not implement; "
+            "use the sentencepiece library for it"
+        )
+    if _is_json(data):
+        return _read_json_file(parse_json(data, path), path, folder, pattern)
+    if _RANK_LINE.search(data, 0, 4096):
+        if pattern is None:
+            raise InputError(
+                f"{path} is a rank file, which does not say how to split text; give `pattern`: "
+                f"a regex, or one of {', '.join(patterns.NAMED_PATTERNS)}"
+            )
+        return Configs.read(folder).apply(rank_definition(read_rank_file(data, path), pattern))
+    for vocab, merges in _PARTNERS.items():
+        if path.name.endswith(merges):
+            partner = path.with_name(path.name.removesuffix(merges) + vocab)
+            return _read_with_merges(read_json(partner), path, folder, pattern)
+    raise _unrecognised(path, data)
+
+
+def _read_json_file(
+    root: Field, path: Path, folder: Path | None, pattern: Pattern | None
+) -> Definition:
+    # "model" and "config" are also words, and so keys of a vocab.json.
+    if isinstance(root["model"].value, dict):
+        refuse_pattern(pattern, path)
+        return Configs.read(folder).apply(read_tokenizer_json(root))
+    if isinstance(root["config"].value, dict) and "vocab" in root.value:
+        refuse_pattern(pattern, path)
+        return Configs.read(folder).apply(read_tekken(root))
+    if type(root["a"].value) is not int and path.name not in _PARTNERS:
+        raise InputError(
+            f'{path} is JSON but not a tokenizer: it has no "model" as in tokenizer.json, no '
+            '"config" and "vocab" as in tekken.json, and is not a vocab.json'
+        )
+    for vocab, merges in _PARTNERS.items():
+        if path.name.endswith(vocab):
+            partner = path.with_name(path.name.removesuffix(vocab) + merges)
+            return _read_with_merges(root, partner, folder, pattern)
+    raise InputError(f"{path} is a vocabulary without merges; give both files, as a pair of paths")
+
+
+def _read_with_merges(
+    vocab: Field, merges: Path, folder: Path | None, pattern: Pattern | None
+) -> Definition:
+    text = decode_text(read_bytes(merges), merges)
+    return read_vocab_and_merges(vocab, text, merges, Configs.read(folder), pattern)
+
+
+def _unrecognised(path: Path, data: bytes) -> InputError | UnsupportedError:
+    if b"[UNK]" in data.split():
+        return UnsupportedError(
+            f"{path} is a WordPiece vocabulary, which gputok does not implement; "
+            "use the tokenizers library for it"
+        )
+    if not data.strip():
+        problem = "is empty; get a fresh copy"
+    elif data.startswith(b"version https://git-lfs"):
+        problem = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    elif data.lstrip().startswith(b"<"):
+        problem = "is a web page, not a tokenizer; download the raw file"
+    else:
+        problem = (
+            f"starts with {data[:24]!r}, which fits none of tokenizer.json, tekken.json, "
+            "vocab.json and a rank file; unpack it first if it is compressed"
+        )
+    return InputError(f"{path} {problem}")

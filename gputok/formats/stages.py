@@ -1,0 +1,98 @@
+"""The pre_tokenizer of tokenizer.json."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, assert_never
+
+from gputok import patterns
+from gputok.definition import Behavior, ByteLevel, Digits, Pattern, Punctuation, Split, SplitStage
+from gputok.formats.fields import Field
+
+_BEHAVIORS: dict[str, Behavior] = {
+    "Isolated": "isolated",
+    "Removed": "removed",
+    "MergedWithPrevious": "merged_with_previous",
+    "MergedWithNext": "merged_with_next",
+    "Contiguous": "contiguous",
+}
+_BEHAVIOR_NAMES = {behavior: name for name, behavior in _BEHAVIORS.items()}
+
+
+def flatten(component: Field, members: str) -> list[Field]:
+    """The steps of a component that may be null, or Sequences that list theirs under `members`."""
+    if component.value is None:
+        return []
+    if component["type"].of(str) != "Sequence":
+        return [component]
+    return [step for member in component[members].items() for step in flatten(member, members)]
+
+
+def read_stages(pre_tokenizer: Field) -> tuple[SplitStage, ...]:
+    stages = []
+    for step in flatten(pre_tokenizer, "pretokenizers"):
+        reader = _READERS.get(step["type"].value)
+        if reader is None:
+            raise step.unsupported(f"the pre-tokenizer {step['type'].value!r}")
+        stages.append(reader(step))
+    if sum(isinstance(stage, ByteLevel) for stage in stages) > 1:
+        raise pre_tokenizer.unsupported("more than one ByteLevel pre-tokenizer")
+    return tuple(stages)
+
+
+def _read_split(step: Field) -> Split:
+    spec = step["pattern"]
+    if "String" in spec.of(dict):
+        pattern = Pattern(spec["String"].text(), "literal")
+    else:
+        pattern = Pattern(spec["Regex"].text(), "tokenizers")
+    with spec.blamed():
+        patterns.check(pattern)
+    return Split(pattern, step["behavior"].choice(_BEHAVIORS), step["invert"].of(bool))
+
+
+def _read_punctuation(step: Field) -> Punctuation:
+    behavior = step["behavior"]
+    return Punctuation() if behavior.value is None else Punctuation(behavior.choice(_BEHAVIORS))
+
+
+def _read_byte_level(step: Field) -> ByteLevel:
+    return ByteLevel(
+        add_prefix_space=step["add_prefix_space"].of(bool),
+        use_regex=step["use_regex"].of(bool, True),
+        trim_offsets=step["trim_offsets"].of(bool, True),
+    )
+
+
+_READERS: dict[str, Callable[[Field], SplitStage]] = {
+    "Split": _read_split,
+    "Digits": lambda step: Digits(step["individual_digits"].of(bool)),
+    "Punctuation": _read_punctuation,
+    "ByteLevel": _read_byte_level,
+}
+
+
+def write_stages(stages: Sequence[SplitStage]) -> dict[str, Any]:
+    steps = [_write_stage(stage) for stage in stages]
+    return steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
+
+
+def _write_stage(stage: SplitStage) -> dict[str, Any]:
+    match stage:
+        case Split(pattern, behavior, invert):
+            if pattern.dialect == "literal":
+                spec = {"String": pattern.source}
+            else:
+                spec = {"Regex": patterns.translate(pattern, "tokenizers").source}
+            name = _BEHAVIOR_NAMES[behavior]
+            return {"type": "Split", "pattern": spec, "behavior": name, "invert": invert}
+        case Digits(individual):
+            return {"type": "Digits", "individual_digits": individual}
+        case Punctuation(behavior):
+            return {"type": "Punctuation", "behavior": _BEHAVIOR_NAMES[behavior]}
+        case ByteLevel():
+            return {
+                "type": "ByteLevel",
+                "add_prefix_space": stage.add_prefix_space,
+                "trim_offsets": stage.trim_offsets,
+                "use_regex": stage.use_regex,
+            }
+    assert_never(stage)

@@ -1,0 +1,118 @@
+"""tokenizer.json, the format of the tokenizers library."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gputok.definition import AddedToken, ByteDecoder, ByteLevel, Decoder, Definition, Model
+from gputok.errors import UnsupportedError
+from gputok.formats.added_tokens import read_added_token, renumber
+from gputok.formats.byte_pair_model import read_byte_pair_model, write_byte_pair_model
+from gputok.formats.fields import Field
+from gputok.formats.normalizers import read_normalizers, write_normalizers
+from gputok.formats.spelling import unspell
+from gputok.formats.stages import flatten, read_stages, write_stages
+from gputok.formats.templates import read_template, write_template
+
+_MODEL_READERS: dict[str, Callable[[Field], Model]] = {"BPE": read_byte_pair_model}
+
+
+def read_tokenizer_json(root: Field, *, keep_ids: bool = False) -> Definition:
+    """`keep_ids` trusts the added tokens' ids, which is right for the JSON of a live object."""
+    if root["version"].of(str, "1.0") != "1.0":
+        raise root["version"].unsupported(f"version {root['version'].value!r} of tokenizer.json")
+    kind = _model_type(root["model"])
+    if kind not in _MODEL_READERS:
+        raise root["model"].unsupported(f"the model {kind!r}")
+    normalizers = read_normalizers(root["normalizer"].value, str(root["normalizer"]))
+    stages = read_stages(root["pre_tokenizer"])
+    if not any(isinstance(stage, ByteLevel) for stage in stages):
+        raise root["pre_tokenizer"].unsupported("BPE over characters, without ByteLevel")
+    model = _MODEL_READERS[kind](root["model"])
+    entries = [] if root["added_tokens"].value is None else root["added_tokens"].items()
+    added = tuple(read_added_token(entry, entry["id"].id()) for entry in entries)
+    return Definition(
+        model,
+        stages,
+        added if keep_ids else renumber(added, root["model"]["vocab"].value),
+        normalizers,
+        read_template(root["post_processor"]),
+        _read_decoders(root["decoder"]),
+    )
+
+
+def _model_type(model: Field) -> str:
+    if model["type"].value is not None:
+        return model["type"].of(str)
+    # Old files do not say, but each model has keys of its own.
+    if "max_input_chars_per_word" in model.value:
+        return "WordPiece"
+    if isinstance(model["vocab"].value, list):
+        return "Unigram"
+    return "WordLevel" if model.value.keys() == {"vocab", "unk_token"} else "BPE"
+
+
+def _read_decoders(decoder: Field) -> tuple[Decoder, ...]:
+    for step in flatten(decoder, "decoders"):
+        if step["type"].value != "ByteLevel":
+            raise step.unsupported(f"the decoder {step['type'].value!r}")
+    # Without a decoder tokenizers shows the stand-ins, which is never the text that was encoded.
+    return (ByteDecoder(),)
+
+
+def write_tokenizer_json(definition: Definition) -> dict[str, Any]:
+    stages = definition.stages
+    if not any(isinstance(stage, ByteLevel) for stage in stages):
+        stages = (*stages, ByteLevel(use_regex=False))
+    model = write_byte_pair_model(definition.model)
+    added = tuple(sorted(definition.added_tokens, key=lambda token: token.id))
+    if renumber(added, model["vocab"]) != added:
+        model["vocab"] = _pin_ids(added, model["vocab"], model["ignore_merges"])
+    names = {id_: name for name, id_ in model["vocab"].items()} | {t.id: t.content for t in added}
+    return {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [{"id": token.id, **write_added_token(token)} for token in added],
+        "normalizer": write_normalizers(definition.normalizers),
+        "pre_tokenizer": write_stages(stages),
+        "post_processor": write_template(definition.template, names),
+        "decoder": write_stages([ByteLevel(add_prefix_space=True)]),
+        "model": model,
+    }
+
+
+def write_added_token(token: AddedToken) -> dict[str, Any]:
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    return {"content": token.content, **{flag: getattr(token, flag) for flag in flags}}
+
+
+def _pin_ids(
+    added: tuple[AddedToken, ...], vocab: Mapping[str, int], ignore_merges: bool
+) -> dict[str, int]:
+    """Lists the added tokens in the vocabulary too, which keeps them from being renumbered."""
+    ids = dict(vocab)
+    names = {id_: name for name, id_ in vocab.items()}
+    for token in added:
+        problem = None
+        if ids.setdefault(token.content, token.id) != token.id:
+            problem = f"tokenizers would take it for the token with id {ids[token.content]}"
+        elif names.setdefault(token.id, token.content) != token.content:
+            problem = f"it shares its id with {names[token.id]!r}"
+        elif ignore_merges and token.content not in vocab and _could_be_a_piece(token):
+            problem = "tokenizers would give its id for text that is not this token"
+        if problem:
+            raise UnsupportedError(
+                f"tokenizer.json cannot hold the added token {token.content!r} with id "
+                f"{token.id}: {problem}; leave that token out, or pickle the tokenizer instead"
+            )
+    return dict(sorted(ids.items(), key=lambda entry: entry[1]))
+
+
+def _could_be_a_piece(token: AddedToken) -> bool:
+    """Whether a whole piece can spell this token although the token was not matched there."""
+    spelled = unspell(token.content)
+    if spelled is None:
+        return False
+    if spelled == token.content.encode():
+        return token.single_word
+    return spelled.decode(errors="ignore").encode() == spelled

@@ -1,0 +1,166 @@
+"""vocab.json with merges.txt, GPT-2's original format.
+
+The two files hold only the model. The rest of the pipeline lives in a tokenizer class of
+transformers, which the folder's config files name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from gputok import patterns
+from gputok.definition import (
+    AddedToken,
+    ByteLevel,
+    BytePairModel,
+    Definition,
+    Normalizer,
+    Pattern,
+    Split,
+    SplitStage,
+    Template,
+    TemplateItem,
+    UnicodeForm,
+)
+from gputok.errors import UnsupportedError
+from gputok.formats.added_tokens import read_added_token
+from gputok.formats.byte_pair_model import read_merges, read_vocabulary
+from gputok.formats.configs import Configs, content_of
+from gputok.formats.fields import Field
+from gputok.formats.spelling import spell
+from gputok.formats.templates import roberta_template
+
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+@dataclass(frozen=True)
+class _Family:
+    """What a tokenizer class does that its files do not say."""
+
+    special_tokens: tuple[str, ...] = ("<|endoftext|>",)
+    normalizers: tuple[Normalizer, ...] = ()
+    pattern: str | None = None  # a named pattern, or None for ByteLevel's own
+    opening: tuple[str, ...] = ()  # the template's tokens before a text
+    closing: tuple[str, ...] = ()
+
+
+_GPT2 = _Family()
+_NEOX = _Family(("<|endoftext|>", "<|padding|>"), (UnicodeForm("NFC"),))
+_ROBERTA = _Family(("<s>", "</s>", "<unk>", "<pad>", "<mask>"), opening=("<s>",), closing=("</s>",))
+_QWEN2 = _Family(normalizers=(UnicodeForm("NFC"),), pattern="qwen2")
+_WHISPER = _Family(
+    opening=("<|startoftranscript|>", "<|notimestamps|>"), closing=("<|endoftext|>",)
+)
+# By tokenizer class or model type, in lower case and without "_" or "Tokenizer".
+_FAMILIES = {
+    **dict.fromkeys(["gpt2", "gptj", "gptneo", "gptbigcode", "codegen", "opt", "phi"], _GPT2),
+    **dict.fromkeys(["roberta", "bart", "longformer", "led"], _ROBERTA),
+    **dict.fromkeys(["qwen2", "qwen2moe", "qwen3", "qwen3moe"], _QWEN2),
+    "gptneox": _NEOX,
+    "whisper": _WHISPER,
+}
+
+
+def read_model(vocab: Field, merges: str, merges_name: object) -> BytePairModel:
+    tokens, literal_ids = read_vocabulary(vocab)
+    ids: dict[str, int] = vocab.value
+    if spell(b" ") not in ids or "a</w>" in ids:
+        raise vocab.unsupported("a vocab.json that is not plain byte-level BPE")
+    numbered = [(n, line.strip()) for n, line in enumerate(merges.split("\n"), 1) if line.strip()]
+
+    def place(index: int) -> Field:
+        number, line = numbered[index]
+        return Field(line, f"{merges_name}, line {number}")
+
+    pairs = read_merges([line for _, line in numbered], ids, place)
+    return BytePairModel(tokens, pairs, literal_ids=literal_ids)
+
+
+def read_vocab_and_merges(
+    vocab: Field, merges: str, merges_name: object, configs: Configs, pattern: Pattern | None
+) -> Definition:
+    model = read_model(vocab, merges, merges_name)
+    family = _family(configs, has_pattern=pattern is not None)
+    if pattern is None and family.pattern is not None:
+        pattern = Pattern(patterns.NAMED_PATTERNS[family.pattern], "tiktoken")
+    prefix_space = configs.tokenizer["add_prefix_space"].of(bool, False)
+    stages: tuple[SplitStage, ...] = (ByteLevel(prefix_space, use_regex=pattern is None),)
+    if pattern is not None:
+        stages = (Split(pattern), *stages)
+    added = _added_tokens(configs, family, vocab.value, len(model.tokens))
+    definition = configs.apply(Definition(model, stages, added, family.normalizers))
+    return replace(definition, template=_template(configs, family, definition))
+
+
+def _family(configs: Configs, *, has_pattern: bool) -> _Family:
+    names = (
+        configs.tokenizer["tokenizer_class"],
+        configs.model["tokenizer_class"],
+        configs.model["model_type"],
+    )
+    name = next((name for name in names if name.value is not None), None)
+    if name is None:
+        return _GPT2
+    key = name.of(str).lower().replace("_", "").removesuffix("fast").removesuffix("tokenizer")
+    if key not in _FAMILIES and not has_pattern:
+        raise UnsupportedError(
+            f"{name}: vocab.json and merges.txt do not say how {name.value!r} splits text; "
+            "load the model's tokenizer.json, or give `pattern`"
+        )
+    return _FAMILIES.get(key, _GPT2)
+
+
+def _added_tokens(
+    configs: Configs, family: _Family, vocab: Mapping[str, int], model_size: int
+) -> tuple[AddedToken, ...]:
+    added: dict[str, AddedToken] = {}
+    decoder = configs.tokenizer["added_tokens_decoder"]
+    for key in decoder.of(dict, {}):
+        id_ = replace(decoder[key], value=int(key) if key.isdecimal() else key).id()
+        token = read_added_token(decoder[key], id_)
+        added[token.content] = token
+    described = set(added)
+    for content in configs.added_tokens.of(dict):
+        id_ = configs.added_tokens[content].id()
+        text = replace(configs.added_tokens, value=content).text()
+        added.setdefault(text, AddedToken(id_, text, normalized=True))
+
+    named = [configs.named_token(f"{role}_token") for role in _ROLES]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = configs.named_token(key)
+        if more is not None and isinstance(more.value, list):
+            named += more.items()
+    entries = [entry for entry in named if entry is not None and entry.value is not None]
+    entries += [Field(content, "") for content in family.special_tokens if content in vocab]
+    next_id = max([model_size, *(token.id + 1 for token in added.values())])
+    for entry in entries:
+        content = content_of(entry)
+        if content in described:
+            added[content] = replace(added[content], special=True)
+            continue
+        described.add(content)
+        id_ = added[content].id if content in added else vocab.get(content, next_id)
+        next_id += id_ == next_id
+        if isinstance(entry.value, dict):
+            added[content] = replace(read_added_token(entry, id_, special=True), special=True)
+        else:
+            takes_space = family is _ROBERTA and content == "<mask>"
+            added[content] = AddedToken(id_, content, special=True, lstrip=takes_space)
+    return tuple(sorted((t for t in added.values() if t.content), key=lambda token: token.id))
+
+
+def _template(configs: Configs, family: _Family, definition: Definition) -> Template:
+    ids = {token.content: token.id for token in definition.added_tokens}
+    opening = [ids[content] for content in family.opening if content in ids]
+    closing = [ids[content] for content in family.closing if content in ids]
+    if family is _ROBERTA and opening and closing:
+        return roberta_template(opening[0], closing[0])
+    for key, id_, side in (
+        ("bos", definition.bos_id, opening),
+        ("eos", definition.eos_id, closing),
+    ):
+        if configs.tokenizer[f"add_{key}_token"].of(bool, False) and id_ is not None and not side:
+            side.append(id_)
+    before = tuple(TemplateItem((id_,)) for id_ in opening)
+    after = tuple(TemplateItem((id_,)) for id_ in closing)
+    plain = Template()
+    return Template((*before, *plain.single, *after), (*before, *plain.pair, *after))

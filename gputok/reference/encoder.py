@@ -1,0 +1,94 @@
+"""The steps of a Definition, one after another."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+
+from gputok.definition import Definition, EncodeOptions
+from gputok.errors import InputError
+from gputok.reference.added_tokens import AddedTokenFinder
+from gputok.reference.byte_pairs import BytePairEncoder
+from gputok.reference.normalizers import normalize
+from gputok.reference.splitting import split_into_pieces
+
+# Words repeat, so remembering the short pieces last seen saves most of the merging.
+REMEMBERED_PIECES = 1 << 15
+REMEMBERED_BYTES = 64
+
+
+class Reference:
+    """Encodes and decodes straight from a Definition, with no tables and no native code."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._special_ids = frozenset(t.id for t in definition.added_tokens if t.special)
+        self._finder = lru_cache(maxsize=8)(self._make_finder)
+        self._encode_short_piece = lru_cache(maxsize=REMEMBERED_PIECES)(self.encode_piece)
+
+    def encode(self, text: str, options: EncodeOptions) -> list[int]:
+        ids = list(options.prefix)
+        for segment in self.segments(text, options):
+            if isinstance(segment, int):
+                ids.append(self._definition.added_tokens[segment].id)
+            elif len(segment) <= REMEMBERED_BYTES:
+                ids += self._encode_short_piece(segment)
+            else:
+                ids += self.encode_piece(segment)
+        return [*ids, *options.suffix]
+
+    def segments(self, text: str, options: EncodeOptions) -> list[int | bytes]:
+        """A text as pieces and added tokens, the latter by their place in `added_tokens`."""
+        segments: list[int | bytes] = []
+        for found in self._cut_and_normalize(text, options.allowed_special):
+            if isinstance(found, int):
+                segments.append(found)
+            else:
+                segments += split_into_pieces(found, self._definition.stages)
+        return segments
+
+    def encode_piece(self, piece: bytes) -> list[int]:
+        return self._model.encode(piece)
+
+    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        tokens = []
+        for position, id_ in enumerate(ids):
+            if id_ not in self._token_bytes:
+                raise InputError(
+                    f"id {id_} at position {position} is not in the vocabulary; "
+                    "check that these ids came from this tokenizer"
+                )
+            tokens.append(self._token_bytes[id_])
+        return b"".join(tokens)
+
+    def _cut_and_normalize(self, text: str, allowed: frozenset[int]) -> Iterator[int | str]:
+        absent = frozenset() if self._definition.specials_hide else self._special_ids - allowed
+        for found in self._finder(False, absent).cut(text, allowed):
+            if isinstance(found, int):
+                yield found
+            else:
+                normal = normalize(self._definition.normalizers, found)
+                yield from self._finder(True, absent).cut(normal, allowed)
+
+    def _make_finder(self, normalized: bool, absent: frozenset[int]) -> AddedTokenFinder:
+        tokens = self._definition.added_tokens
+        normalizers = self._definition.normalizers if normalized else ()
+        numbers: dict[str, int] = {}
+        for number, token in enumerate(tokens):
+            if token.normalized != normalized or (token.special and token.id in absent):
+                continue
+            if sought := normalize(normalizers, token.content):
+                numbers.setdefault(sought, number)
+        return AddedTokenFinder(tokens, numbers)
+
+    @cached_property
+    def _model(self) -> BytePairEncoder:
+        return BytePairEncoder(self._definition.model, self._special_ids)
+
+    @cached_property
+    def _token_bytes(self) -> dict[int, bytes]:
+        model = self._definition.model
+        of_model = {
+            id_: token
+            for id_, token in enumerate(model.tokens)
+            if token or id_ in model.literal_ids
+        }
+        return of_model | {t.id: t.content.encode() for t in self._definition.added_tokens}
