@@ -14,7 +14,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from gputok.backends.gpu import sources
 from gputok.backends.gpu.arrays import DeviceArray, Memory, PinnedArray
+from gputok.backends.gpu.diagnosis import device_index
 from gputok.backends.gpu.signatures import Kernel, Module, Struct
+from gputok.errors import DeviceError
 
 __all__ = [
     "DeviceArray",
@@ -198,16 +200,16 @@ class Runtime(ABC):
 
 def open_runtime(device: str) -> Runtime:
     """The runtime for "cuda", "cuda:N" or "emulator". Raises DeviceError saying what is missing."""
-    # Both import this module, and the first of them imports torch and CuPy.
+    # Both runtimes import this module, and CUDA's also imports torch and CuPy.
     if device == "emulator":
         from gputok.backends.gpu.emulator import Emulator
 
         return Emulator()
-    from gputok.backends.gpu.diagnosis import device_index
-
     index = device_index(device)
-    from gputok.backends.gpu.cuda_runtime import CudaRuntime
-
+    try:
+        from gputok.backends.gpu.cuda_runtime import CudaRuntime
+    except (ImportError, OSError) as error:
+        raise DeviceError(f"Cannot use {device}: CuPy does not load ({error}).") from error
     return CudaRuntime(index)
 
 

@@ -1,0 +1,110 @@
+"""Whether a GPU can be used, found without initialising CUDA, which would break a later fork."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from gputok.errors import DeviceError, InputError
+
+_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_INSTALL = "run `pip install 'gputok[cuda13]'`, or `'gputok[cuda12]'` for CUDA 12"
+_PACKAGES = {
+    "torch": ("torch",),
+    "cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy"),
+    "triton": ("triton", "pytorch-triton"),
+    "nvrtc": ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"),
+}
+
+
+def why_no_gpu() -> str | None:
+    """What stands in the way of a GPU, as a clause. None if nothing is known to.
+
+    torch is imported only once there is a driver, so this is cheap on a machine without one.
+    """
+    if sys.platform != "linux":
+        return "the GPU backend needs Linux"
+    if not any(Path(file).exists() for file in _DEVICE_FILES):
+        return "no NVIDIA driver was found"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip() in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU"
+    for module, name in (("torch", "torch"), ("cupy", "CuPy")):
+        if module not in sys.modules and importlib.util.find_spec(module) is None:
+            return f"{name} is not installed; {_INSTALL}"
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return f"torch does not load ({error})"
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build of it"
+    if torch.cuda._is_in_bad_fork():
+        return (
+            "this process was forked after its parent started CUDA; start it with `spawn`, or "
+            "encode in the parent"
+        )
+    # Unlike `is_available`, this asks NVML and leaves the driver alone.
+    if torch.cuda.device_count() == 0:
+        return "the NVIDIA driver shows no GPU"
+    return None
+
+
+def device_index(device: str) -> int | None:
+    """N for "cuda:N" and None for "cuda". Raises DeviceError if that GPU cannot be used."""
+    named = re.fullmatch(r"cuda(?::([0-9]+))?", device)
+    if named is None:
+        raise InputError(f'{device!r} is not a GPU; use "cuda", "cuda:N" or "emulator".')
+    if reason := why_no_gpu():
+        raise DeviceError(f"Cannot use {device}: {reason}.")
+    if named[1] is None:
+        return None
+    count = sys.modules["torch"].cuda.device_count()
+    if int(named[1]) >= count:
+        raise DeviceError(f"Cannot use {device}: the last GPU here is cuda:{count - 1}.")
+    return int(named[1])
+
+
+def report() -> dict[str, Any]:
+    """What is installed, as JSON values. None marks what is missing."""
+    return {
+        "why_no_gpu": why_no_gpu(),
+        "gpus": _gpus(),
+        **{name: _version(distributions) for name, distributions in _PACKAGES.items()},
+        # Triton builds its launchers with a C compiler, and the emulator needs g++.
+        "c_compiler": _find(os.environ.get("CC"), "gcc", "clang"),
+        "emulator_compiler": _find("g++"),
+    }
+
+
+def _gpus() -> list[str]:
+    """A line about each GPU, from another process so that this one stays free to fork."""
+    tool = shutil.which("nvidia-smi")
+    if tool is None:
+        return []
+    query = "--query-gpu=name,memory.total,compute_cap,driver_version"
+    try:
+        done = subprocess.run(
+            [tool, query, "--format=csv,noheader"], capture_output=True, timeout=20, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = (line.rsplit(", ", 3) for line in done.stdout.decode(errors="replace").splitlines())
+    return ["{}, {}, compute capability {}, driver {}".format(*r) for r in rows if len(r) == 4]
+
+
+def _version(distributions: tuple[str, ...]) -> str | None:
+    for distribution in distributions:
+        try:
+            return importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _find(*programs: str | None) -> str | None:
+    return next((path for name in programs if name and (path := shutil.which(name))), None)

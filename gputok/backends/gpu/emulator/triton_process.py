@@ -1,0 +1,1 @@
+"""Runs Triton kernels in a child process."""

@@ -1,0 +1,26 @@
+"""The devices that kernel tests run on: always the emulator, and CUDA where there is a GPU."""
+
+import functools
+
+import pytest
+
+from gputok.backends.gpu.diagnosis import why_no_gpu
+from gputok.backends.gpu.emulator import Emulator
+from gputok.backends.gpu.runtime import Runtime, open_runtime
+
+_NO_GPU = why_no_gpu()
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(_NO_GPU is not None, reason=str(_NO_GPU))]
+
+DEVICES = ["emulator", pytest.param("cuda", marks=needs_gpu)]
+
+_opened = functools.cache(open_runtime)
+
+
+def runtime_for(device: str, seed: int = 0) -> Runtime:
+    """The device's one runtime. On the emulator, `seed` orders the threads from now on."""
+    runtime = _opened(device)
+    assert runtime.name == device
+    if isinstance(runtime, Emulator):
+        runtime.seed = seed
+    return runtime
