@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar, assert_never
+from typing import Any, assert_never
 
 from gputok import patterns
 from gputok.definition import (
@@ -20,10 +20,9 @@ from gputok.definition import (
     StripAccents,
     UnicodeForm,
 )
-from gputok.errors import InputError, UnsupportedError
+from gputok.errors import UnsupportedError
+from gputok.formats.fields import Field
 from gputok.unicode.normalization_charsmap import split_charsmap
-
-T = TypeVar("T")
 
 _PLAIN: dict[str, Normalizer] = {
     "NFC": UnicodeForm("NFC"),
@@ -43,88 +42,71 @@ _TYPE_WITH_FIELD = {
     "strip_left": "Strip",
     "precompiled_charsmap": "Precompiled",
 }
-_KIND_NAMES = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
-_REMEDY = "correct the file, or get a fresh copy"
 
 
-def read_normalizers(node: object, where: str = "normalizer") -> tuple[Normalizer, ...]:
-    """The normalizers of a parsed JSON node, with sequences flattened. `where` names the node."""
+def read_normalizers(node: object, where: str) -> tuple[Normalizer, ...]:
+    """The normalizers of a parsed JSON node, with sequences flattened.
+
+    `where` names the node, as in "tokenizer.json, at normalizer".
+    """
+    file, _, path = where.partition(", at ")
     found = []
-    pending = [] if node is None else [(node, where)]
+    pending = [] if node is None else [Field(node, file, path)]
     while pending:
-        node, where = pending.pop()
-        if not isinstance(node, dict):
-            raise InputError(f"{where} must be an object; {_REMEDY}.")
-        implied = [name for key, name in _TYPE_WITH_FIELD.items() if key in node]
-        name = implied[0] if implied and "type" not in node else _field(node, "type", str, where)
+        field = pending.pop()
+        implied = (name for key, name in _TYPE_WITH_FIELD.items() if key in field.of(dict))
+        name = field["type"].of(str, next(implied, None))
         if name == "Sequence":
-            members = enumerate(_field(node, "normalizers", list, where))
-            pending += reversed([(member, f"{where}.normalizers[{i}]") for i, member in members])
+            pending += reversed(field["normalizers"].items())
         else:
-            found.append(_read_one(name, node, where))
+            found.append(_read_one(name, field))
     return tuple(found)
 
 
-def _field(node: dict[str, Any], key: str, kind: type[T], where: str) -> T:
-    value = node.get(key)
-    if not isinstance(value, kind):
-        problem = f"must be {_KIND_NAMES[kind]}" if key in node else "is missing"
-        raise InputError(f"{where}.{key} {problem}; {_REMEDY}.")
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise InputError(f"{where}.{key} holds half a surrogate pair; {_REMEDY}.") from None
-    return value
-
-
-def _read_one(name: str, node: dict[str, Any], where: str) -> Normalizer:
-    def flag(key: str) -> bool:
-        return _field(node, key, bool, where)
-
+def _read_one(name: str, field: Field) -> Normalizer:
     match name:
         case "BertNormalizer":
-            accents = "lowercase" if node.get("strip_accents") is None else "strip_accents"
+            lowercase = field["lowercase"].of(bool)
             return BertNormalizer(
-                flag("clean_text"), flag("handle_chinese_chars"), flag(accents), flag("lowercase")
+                clean_text=field["clean_text"].of(bool),
+                handle_chinese_chars=field["handle_chinese_chars"].of(bool),
+                strip_accents=field["strip_accents"].of(bool, lowercase),
+                lowercase=lowercase,
             )
         case "Replace":
-            pattern = _read_pattern(_field(node, "pattern", dict, where), f"{where}.pattern")
-            return Replace(pattern, _field(node, "content", str, where))
+            return Replace(_read_pattern(field["pattern"]), field["content"].text())
         case "Prepend":
-            return Prepend(_field(node, "prepend", str, where))
+            return Prepend(field["prepend"].text())
         case "Strip":
-            return Strip(flag("strip_left"), flag("strip_right"))
+            return Strip(field["strip_left"].of(bool), field["strip_right"].of(bool))
         case "Precompiled":
-            encoded = _field(node, "precompiled_charsmap", str, where)
-            try:
-                charsmap = base64.b64decode(encoded, validate=True)
-            except ValueError:
-                raise InputError(
-                    f"{where}.precompiled_charsmap is not base64; {_REMEDY}."
-                ) from None
-            split_charsmap(charsmap, f"{where}.precompiled_charsmap")
-            return Precompiled(charsmap)
-    if name in _PLAIN:
-        return _PLAIN[name]
-    known = ", ".join(sorted([*_PLAIN, *_TYPE_WITH_FIELD.values()]))
-    raise UnsupportedError(
-        f"{where} is the normalizer {name!r}, which gputok does not implement. It has {known}."
-    )
+            return Precompiled(_read_charsmap(field["precompiled_charsmap"]))
+    if name not in _PLAIN:
+        raise field.unsupported(f"the normalizer {name!r}")
+    return _PLAIN[name]
 
 
-def _read_pattern(node: dict[str, Any], where: str) -> Pattern:
-    if "Regex" in node:
-        pattern = Pattern(_field(node, "Regex", str, where), "tokenizers")
+def _read_pattern(field: Field) -> Pattern:
+    if "Regex" in field.of(dict):
+        pattern = Pattern(field["Regex"].text(), "tokenizers")
     else:
-        pattern = Pattern(_field(node, "String", str, where), "literal")
+        pattern = Pattern(field["String"].text(), "literal")
     if not pattern.source:
-        raise UnsupportedError(f"{where} is empty; give Replace something to look for.")
-    try:
+        raise field.unsupported("Replace with an empty pattern")
+    with field.blamed():
         patterns.check(pattern)
-    except (InputError, UnsupportedError) as error:
-        raise type(error)(f"{where}: {error}") from None
     return pattern
+
+
+def _read_charsmap(field: Field) -> bytes:
+    encoded = field.text()
+    try:
+        charsmap = base64.b64decode(encoded, validate=True)
+    except ValueError:
+        raise field.expected("base64") from None
+    with field.blamed():
+        split_charsmap(charsmap)
+    return charsmap
 
 
 def write_normalizers(normalizers: Sequence[Normalizer]) -> dict[str, Any] | None:

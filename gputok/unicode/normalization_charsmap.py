@@ -17,22 +17,20 @@ does not start at a character does not exist.
 from gputok.errors import InputError
 
 
-def split_charsmap(charsmap: bytes, where: str = "The character map") -> tuple[bytes, bytes]:
+def split_charsmap(charsmap: bytes) -> tuple[bytes, bytes]:
     """The trie and the replacements."""
     size = int.from_bytes(charsmap[:4], "little")
     trie, replacements = charsmap[4 : 4 + size], charsmap[4 + size :]
-    remedy = "get a fresh copy of the tokenizer file"
     if size == 0 or size % 4 or len(trie) < size:
-        raise InputError(
-            f"{where} is damaged: it has {len(charsmap)} bytes, and its header gives a trie of "
-            f"{size}; {remedy}."
-        )
+        raise _damaged(f"it has {len(charsmap)} bytes, and its header gives a trie of {size}")
     try:
         replacements.decode()
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{where} is damaged: byte {4 + size + error.start} is not UTF-8; {remedy}."
-        ) from None
+        raise _damaged(f"byte {4 + size + error.start} is not UTF-8") from None
     if not replacements.endswith(b"\0"):
-        raise InputError(f"{where} is damaged: its last replacement is cut short; {remedy}.")
+        raise _damaged("its last replacement is cut short")
     return trie, replacements
+
+
+def _damaged(problem: str) -> InputError:
+    return InputError(f"the character map is damaged: {problem}; get a fresh copy of the file")

@@ -1,0 +1,107 @@
+"""The "normalizer" of tokenizer.json."""
+
+import base64
+import json
+
+import pytest
+import tokenizers
+
+from gputok.definition import (
+    BertNormalizer,
+    Lowercase,
+    SentencePieceNormalizer,
+    Strip,
+    UnicodeForm,
+)
+from gputok.errors import InputError, UnsupportedError
+from gputok.formats.normalizers import read_normalizers, write_normalizers
+from support import normalizers as cases
+
+WHERE = "tokenizer.json, at normalizer"
+BERT = {"clean_text": True, "handle_chinese_chars": False, "strip_accents": None}
+
+
+def sequence(*members):
+    return {"type": "Sequence", "normalizers": list(members)}
+
+
+def precompiled(charsmap):
+    return {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()}
+
+
+def replace(pattern):
+    return {"type": "Replace", "pattern": pattern, "content": ""}
+
+
+@pytest.mark.parametrize("name", [*cases.TOKENIZERS_CHAINS, "mistral.model"])
+def test_tokenizers_gives_the_same_text_with_what_is_written(name):
+    node = write_normalizers(cases.chain(name).ours)
+    file = json.loads(tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()) | {"normalizer": node}
+    written = tokenizers.Tokenizer.from_str(json.dumps(file)).normalizer
+    cases.assert_same_text(name, written.normalize_str, cases.hard_texts(9, 200))
+    if name in cases.TOKENIZERS_CHAINS:
+        assert read_normalizers(node, WHERE) == cases.chain(name).ours
+
+
+def test_nothing():
+    assert read_normalizers(None, WHERE) == read_normalizers(sequence(), WHERE) == ()
+    assert write_normalizers(()) is None
+
+
+def test_sequences_flatten_in_order():
+    node = sequence(sequence({"type": "NFD"}, sequence({"type": "Lowercase"})), {"type": "NFC"})
+    assert read_normalizers(node, WHERE) == (UnicodeForm("NFD"), Lowercase(), UnicodeForm("NFC"))
+
+
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_bert_strips_accents_when_it_lowercases_unless_told(lowercase):
+    node = {"type": "BertNormalizer", **BERT, "lowercase": lowercase}
+    assert read_normalizers(node, WHERE) == (BertNormalizer(True, False, lowercase, lowercase),)
+    (told,) = read_normalizers(node | {"strip_accents": not lowercase}, WHERE)
+    assert told.strip_accents != lowercase
+
+
+def test_old_files_leave_the_type_out():
+    node = {"normalizers": [{"strip_left": False, "strip_right": True}]}
+    assert read_normalizers(node, WHERE) == (Strip(left=False),)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("NFC", "]: expected an object"),
+        ({}, "].type: expected a string"),
+        ({"type": "Sequence"}, "].normalizers: expected a list"),
+        ({"type": "BertNormalizer", **BERT, "lowercase": 1}, "].lowercase: expected true or"),
+        ({"type": "Strip", "strip_left": True}, "].strip_right: expected true or false"),
+        ({"type": "Prepend", "prepend": "\ud800"}, "].prepend: expected text without a lone"),
+        (replace("a"), "].pattern: expected an object"),
+        (replace({"Regex": "(a"}), "].pattern: "),
+        ({"type": "Precompiled", "precompiled_charsmap": None}, "charsmap: expected a string"),
+        ({"type": "Precompiled", "precompiled_charsmap": "é"}, "charsmap: expected base64"),
+        (precompiled(b""), "damaged: it has 0 bytes"),
+        (precompiled(b"\xfc\xff\xff\xffabcd\0"), "header gives a trie of 4294967292"),
+        (precompiled(b"\4\0\0\0abcd\xff\0"), "byte 8 is not UTF-8"),
+        (precompiled(b"\4\0\0\0abcdx"), "last replacement is cut short"),
+    ],
+)
+def test_damage_is_named_with_its_place(node, message):
+    with pytest.raises(InputError) as caught:
+        read_normalizers(sequence({"type": "NFC"}, node), WHERE)
+    assert str(caught.value).startswith(f"{WHERE}.normalizers[1]")
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [({"type": "ByteLevel"}, "normalizer 'ByteLevel'"), (replace({"String": ""}), "empty pattern")],
+)
+def test_what_is_not_implemented_is_refused_by_name(node, message):
+    with pytest.raises(UnsupportedError, match=message):
+        read_normalizers(node, WHERE)
+
+
+def test_a_sentencepiece_normalizer_that_tokenizers_would_run_differently_is_not_written():
+    spec = SentencePieceNormalizer(cases.charsmap(norm_map=cases.ODD_RULES))
+    with pytest.raises(UnsupportedError, match="a character map and remove_extra_whitespaces"):
+        write_normalizers([spec])
