@@ -50,6 +50,18 @@ std::pair<const u8*, size_t> utf8(const nb::str& text) {
   return {reinterpret_cast<const u8*>(bytes), size_t(size)};
 }
 
+template <typename Result>
+Result apply(const Normalizer& normalizer, const nb::str& text) {
+  const auto [bytes, size] = utf8(text);
+  std::vector<u8> out;
+  {
+    nb::gil_scoped_release released;
+    out.reserve(size + 64);
+    normalizer.apply(bytes, size, out);
+  }
+  return Result(reinterpret_cast<const char*>(out.data()), out.size());
+}
+
 Binder binder([](nb::module_& module) {
   nb::class_<CharacterRules>(module, "CharacterRules")
       .def(nb::init<std::vector<CharacterRules::Rule>>());
@@ -86,16 +98,8 @@ Binder binder([](nb::module_& module) {
              nb::gil_scoped_release released;
              return self.is_normal(bytes, size);
            })
-      .def("apply", [](const Normalizer& self, const nb::str& text) {
-        const auto [bytes, size] = utf8(text);
-        std::vector<u8> out;
-        {
-          nb::gil_scoped_release released;
-          out.reserve(size + 64);
-          self.apply(bytes, size, out);
-        }
-        return nb::str(reinterpret_cast<const char*>(out.data()), out.size());
-      });
+      .def("apply", apply<nb::str>)
+      .def("apply_to_utf8", apply<nb::bytes>);
 });
 
 }  // namespace

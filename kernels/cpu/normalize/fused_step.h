@@ -178,46 +178,46 @@ class FusedStep final : public NormalizerStep {
     return same;
   }
 
-  // Skips characters that are known to be kept, without decoding them.
-  size_t skip_kept(const u8* text, size_t at, size_t size) const {
+  // A bit for each of 32 bytes that starts a character not known to be kept. Reads one more.
+  u32 doubtful(const u8* from) const {
     const auto* pairs = kept_pairs_.data();
-    while (at + 32 < size) {
-      const u8* from = text + at;
-      if (!keeps_ascii_ || !is_ascii(load_word(from) | load_word(from + 8) | load_word(from + 16) |
-                                     load_word(from + 24))) {
-        for (int k = 0; k < 32; k += 8) {
-          u8 kept = 1;
-          for (int i = k; i < k + 8; ++i) {
-            kept &= pairs[from[i] | from[i + 1] << 8].load(std::memory_order_relaxed);
-          }
-          if (!kept) return at + k;
-        }
-      }
-      at += 32;
+    u32 kept = 0;
+    for (int i = 31; i >= 0; --i) {
+      kept = kept * 2 + pairs[from[i] | from[i + 1] << 8].load(std::memory_order_relaxed);
     }
-    return at;
+    return ~kept;
+  }
+
+  // The end of the character at `at`, or of its cluster, if that does not change. Otherwise `at`.
+  GPUTOK_INLINE size_t pass_unchanged(const u8* text, size_t at, size_t size) const {
+    const Kind kind = kind_of(code_point(text + at));
+    if (kind == kKept) return at + character_bytes(text[at]);
+    if (kind != kJoins) return at;
+    const size_t start = at ? previous_character(text, at) : 0;
+    if (at && kind_of(code_point(text + start)) != kKept) return at;
+    const size_t end = cluster_end(text, at, size);
+    return cluster_is_normal(text + start, end - start) ? end : at;
   }
 
   // The first character from `at` on that `rewrite` has to see, or `size`.
   size_t next_change(const u8* text, size_t at, size_t size) const {
-    while (at < size) {
-      at = skip_kept(text, at, size);
-      while (at < size && is_continuation(text[at])) ++at;
-      for (const size_t stop = std::min(size, at + 32); at < stop;) {
-        const Kind kind = kind_of(code_point(text + at));
-        if (kind == kKept) {
-          at += character_bytes(text[at]);
-          continue;
-        }
-        if (kind != kJoins) return at;
-        const size_t start = at ? previous_character(text, at) : 0;
-        if (at && kind_of(code_point(text + start)) != kKept) return at;
-        const size_t end = cluster_end(text, at, size);
-        if (!cluster_is_normal(text + start, end - start)) return at;
-        at = end;
+    size_t passed = at;
+    for (; at + 32 < size; at += 32) {
+      const u8* from = text + at;
+      if (keeps_ascii_ && is_ascii(load_word(from) | load_word(from + 8) | load_word(from + 16) |
+                                   load_word(from + 24))) {
+        continue;
+      }
+      for (u32 bits = doubtful(from); bits; bits &= bits - 1) {
+        const size_t start = at + std::countr_zero(bits);
+        if (start >= passed && (passed = pass_unchanged(text, start, size)) == start) return start;
       }
     }
-    return size;
+    while (at < size && is_continuation(text[at])) ++at;
+    for (at = std::max(at, passed); at < size; at = passed) {
+      if ((passed = pass_unchanged(text, at, size)) == at) break;
+    }
+    return at;
   }
 
   // Writes the characters that start before `stop`, or up to the end of one cluster, and returns

@@ -46,28 +46,15 @@ class SentencePieceStep final : public NormalizerStep {
     if (options_.add_dummy && !options_.dummy_is_suffix) out.append(space_);
     bool after_space = options_.tidy;
     while (at < size) {
-      const size_t stop = std::min(size - 1, at + kStride);
-      u8* to = out.room((stop - at + 4) * sizeof(QuickResult));
-      CharacterMap::Match found;
-      while (at < stop) {
-        const u8 byte = text[at];
-        if (const QuickResult quick = quick_[byte]; quick.exists() && text[at + 1] < 0x80) {
-          const bool is_extra = is_extra_[byte];
-          quick.write(to);
-          to += quick.size() & (size_t(is_extra & after_space) - 1);
-          after_space = is_extra;
-          ++at;
-          continue;
-        }
-        found = match(text + at, size - at);
-        // There is room for eight bytes an input byte, and a space in a result can take three.
-        if (found.length > 4 || found.result.size() > found.length) break;
-        to = write(found.result, after_space, to);
-        at += std::exchange(found.length, 0);
+      // A character is copied as four bytes, so the last few go the long way.
+      const size_t stop = std::min(size - std::min<size_t>(size, 3), at + kStride);
+      if (at < stop) {
+        u8* to = out.room((stop - at + 1) * sizeof(QuickResult));
+        at = copy_plain(text, at, stop, size, after_space, to);
+        out.keep(to);
+        if (at == size) break;
       }
-      out.keep(to);
-      if (at == size) break;
-      if (found.length == 0) found = match(text + at, size - at);
+      const auto found = match(text + at, size - at);
       out.keep(write(found.result, after_space, out.room(found.result.size() * space_.size())));
       at += found.length;
     }
@@ -76,6 +63,34 @@ class SentencePieceStep final : public NormalizerStep {
   }
 
  private:
+  // Writes characters up to `stop`, or to the first that a symbol or an unusual rule may match.
+  __attribute__((noinline)) size_t copy_plain(const u8* text, size_t at, size_t stop, size_t size,
+                                              bool& after_space, u8*& end) const {
+    // Locals stay in registers, which references would not across byte stores.
+    u8* to = end;
+    size_t in_run = after_space;
+    while (at < stop) {
+      const u8 byte = text[at];
+      if (const QuickResult quick = quick_[byte]; quick.exists()) [[likely]] {
+        if (text[at + 1] >= 0x80 && map_.longest(text + at, size - at).length > 1) break;
+        const size_t is_extra = is_extra_[byte];
+        quick.write(to);
+        to += quick.size() & ((is_extra & in_run) - 1);
+        in_run = is_extra;
+        ++at;
+      } else {
+        if (byte < 0x80 || starts_symbol_[byte] || map_.longest(text + at, size - at).length) break;
+        std::memcpy(to, text + at, 4);
+        to += character_bytes(byte);
+        at += character_bytes(byte);
+        in_run = 0;
+      }
+    }
+    end = to;
+    after_space = in_run;
+    return at;
+  }
+
   void add_symbol(const std::string& symbol) {
     if (symbol.empty()) return;
     starts_symbol_[u8(symbol[0])] = true;
@@ -129,7 +144,7 @@ class SentencePieceStep final : public NormalizerStep {
   std::unordered_map<u64, u64> children_;
   std::vector<bool> ends_symbol_;
   bool starts_symbol_[256] = {};
-  // For an ASCII byte with another after it.
+  // For an ASCII byte that no longer rule matches.
   QuickResult quick_[256];
   bool is_extra_[256] = {};  // it gives a space, which is dropped after another
 };
