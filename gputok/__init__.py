@@ -1,6 +1,8 @@
 """Exact, fast tokenization on the GPU and the CPU. Only the names exported here are public."""
 
-from gputok.batch import TokenBatch
+import importlib
+from typing import TYPE_CHECKING
+
 from gputok.errors import (
     DeviceError,
     GputokError,
@@ -10,14 +12,47 @@ from gputok.errors import (
     UnsupportedError,
 )
 
+if TYPE_CHECKING:
+    from gputok.batch import TokenBatch
+    from gputok.bulk import TokenDataset, pretokenize
+    from gputok.corpus import Corpus
+    from gputok.tokenizer import Tokenizer, load
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "Corpus",
     "DeviceError",
     "GputokError",
     "GputokWarning",
     "InputError",
     "MismatchError",
     "TokenBatch",
+    "TokenDataset",
+    "Tokenizer",
     "UnsupportedError",
+    "load",
+    "pretokenize",
 ]
+
+# Imported on first use, because some of these modules bring in pyarrow or torch.
+_MODULES = {
+    "Corpus": "corpus",
+    "TokenBatch": "batch",
+    "TokenDataset": "bulk",
+    "Tokenizer": "tokenizer",
+    "load": "tokenizer",
+    "pretokenize": "bulk",
+}
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'gputok' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"gputok.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,13 +1,13 @@
 """A batch of documents as UTF-8 bytes plus offsets."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gputok import native
+from gputok.lazy import lazy
 
 
 def utf8(text: str) -> bytes:
@@ -29,8 +29,10 @@ class TextBatch:
     def __init__(self, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> None:
         """Document i is `data[offsets[i]:offsets[i + 1]]`. The first offset may be above 0."""
         self.objects: tuple[str | bytes, ...] | None = None
-        self.data = data[offsets[0] : offsets[-1]]
-        self.offsets = offsets - offsets[0] if offsets[0] else offsets
+        vars(self).update(
+            data=data[offsets[0] : offsets[-1]],
+            offsets=offsets - offsets[0] if offsets[0] else offsets,
+        )
 
     @classmethod
     def of(cls, documents: Sequence[str | bytes]) -> "TextBatch":
@@ -41,7 +43,7 @@ class TextBatch:
     def __len__(self) -> int:
         return len(self.offsets) - 1 if self.objects is None else len(self.objects)
 
-    @cached_property
+    @lazy
     def offsets(self) -> NDArray[np.int64]:
         """One more than there are documents, starting at 0."""
         if native.available():
@@ -49,7 +51,7 @@ class TextBatch:
             return offsets
         return np.cumsum([0, *(len(self[i]) for i in range(len(self)))], dtype=np.int64)
 
-    @cached_property
+    @lazy
     def data(self) -> NDArray[np.uint8]:
         """All documents, end to end."""
         if not native.available():
@@ -58,12 +60,15 @@ class TextBatch:
         self.write(0, len(self), data)
         return data
 
-    @cached_property
+    @lazy
     def view(self) -> Any:
         """The extension's view of the documents."""
         if self.objects is None:
             return native.extension().Documents(self.data, self.offsets)
         return native.extension().Documents(self.objects)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "view"}
 
     def __getitem__(self, index: int) -> bytes:
         if self.objects is None:

@@ -1,1 +1,5 @@
 """Compiles a Definition to the Tables that the CPU and GPU backends read."""
+
+from gputok.compiler.pipeline import compile_definition
+
+__all__ = ["compile_definition"]

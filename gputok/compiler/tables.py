@@ -117,7 +117,7 @@ class AddedTokens:
 class Vocabulary:
     """A byte-level BPE model. Hash tables have a power-of-two size and probe linearly."""
 
-    token_bytes: NDArray[np.uint8]  # every token's bytes, in id order
+    token_bytes: NDArray[np.uint8]  # every token's bytes in id order, then some slack
     token_offsets: NDArray[np.uint32]  # one more than there are tokens
     byte_symbols: NDArray[np.uint32]  # the id of each byte, or NONE
     unknown_id: int  # what a byte without an id becomes; NONE drops it before merging
@@ -142,6 +142,8 @@ class Tables:
 
     added: AddedTokens
     normalizer: object | None  # the extension's Normalizer, which only the host runs
+    # Text that is already normal stays so however it is cut, as with the Unicode forms.
+    normalizer_is_local: bool
     # With a prefix space, the host finds all added tokens, runs `host_stages` and puts a space
     # before each piece that has none.
     prefix_space: bool

@@ -35,9 +35,15 @@ GPUTOK_INLINE PieceKey piece_key(const u8* bytes, u32 length) {
   return key;
 }
 
-// 24 bits. They are the top ones of the products, because only those depend on every byte.
+// Only its top bits depend on every byte.
+GPUTOK_INLINE u64 key_product(PieceKey key) {
+  return key.low * 0x9E3779B97F4A7C15ull + key.high * 0xC2B2AE3D27D4EB4Full;
+}
+
+// Any of its bits will do as an index.
 GPUTOK_INLINE u32 key_hash(PieceKey key) {
-  return u32((key.low * 0x9E3779B97F4A7C15ull + key.high * 0xC2B2AE3D27D4EB4Full) >> 40);
+  const u64 product = key_product(key);
+  return u32((product ^ product >> 32) * 0xD6E8FEB86659FD93ull >> 32);
 }
 
 GPUTOK_INLINE u32 bytes_hash(const u8* bytes, u32 length) {

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,11 @@ using NumpyArray = nb::ndarray<nb::numpy, T, nb::ndim<1>>;
 template <typename T>
 Array<T> field(nb::handle owner, const char* name) {
   return nb::cast<Array<T>>(owner.attr(name), false);
+}
+
+template <typename T>
+std::span<const T> span_of(const Array<T>& array) {
+  return {array.data(), array.size()};
 }
 
 inline CodePointTable code_point_table(nb::handle table) {

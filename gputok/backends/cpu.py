@@ -1,0 +1,144 @@
+"""The native CPU backend, which is also the host's share of the GPU pipeline."""
+
+import copy
+import os
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok import native
+from gputok.batch import TextBatch, TokenBatch
+from gputok.compiler.tables import CUT_ESCAPE, EMITS, TOKEN_ESCAPE, Tables
+from gputok.definition import Definition, EncodeOptions
+from gputok.errors import InputError
+
+
+class CpuBackend:
+    """`loops` forces "portable" or "avx2" code; by default it is the best that this CPU runs."""
+
+    def __init__(
+        self, definition: Definition, tables: Tables, threads: int | None = None, *, loops: str = ""
+    ) -> None:
+        _apply_cache_limit()
+        self.tables = tables
+        self._threads = threads
+        self._encoder = native.extension().Encoder(tables, loops)
+        self._arrival = native.extension().Arrival
+        normalized = np.array([token.normalized for token in definition.added_tokens], np.bool_)
+        self._options = lru_cache(maxsize=64)(partial(_native_options, tables, normalized))
+        if tables.reference_splits:
+            from gputok.reference import Reference
+
+            self._reference = Reference(definition)
+
+    @property
+    def loops(self) -> str:
+        return str(self._encoder.loops)
+
+    @property
+    def threads(self) -> int:
+        return self._threads or native.default_threads()
+
+    def with_threads(self, threads: int | None) -> "CpuBackend":
+        """The same tables and cache."""
+        other = copy.copy(self)
+        other._threads = threads
+        return other
+
+    def encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
+        if self.tables.reference_splits:
+            return self._encode(self._split_in_python(texts, options), "FINISHED", options)
+        return self._encode(texts, "RAW", options)
+
+    def short_encoder(self, options: EncodeOptions) -> Any:
+        """A function from one str to a list of ids, with the least overhead, on one thread."""
+        if self.tables.reference_splits:
+            return lambda text: self.encode(TextBatch.of([text]), options)[0].tolist()
+        return partial(self._encoder.encode_one, self._options(options))
+
+    def _encode(self, texts: TextBatch, arrival: str, options: EncodeOptions) -> TokenBatch:
+        try:
+            ids, offsets = self._encoder.encode(
+                texts.view, self._arrival[arrival], self._options(options), self.threads
+            )
+        except ValueError as error:
+            longest = int(np.diff(texts.offsets).argmax())
+            raise InputError(f"Document {longest} cannot be encoded: {error}.") from None
+        return TokenBatch(
+            ids.view(np.int32),
+            offsets,
+            "cpu",
+            opening=len(options.prefix),
+            closing=len(options.suffix),
+        )
+
+    def _split_in_python(self, texts: TextBatch, options: EncodeOptions) -> TextBatch:
+        def written(segment: int | bytes) -> bytes:
+            if isinstance(segment, bytes):
+                return segment
+            return bytes([TOKEN_ESCAPE, *(0x80 | segment >> 6 * k & 63 for k in range(4))])
+
+        cut = bytes([CUT_ESCAPE])
+        segments = (self._reference.segments(texts[i].decode(), options) for i in range(len(texts)))
+        return TextBatch.of([cut.join(map(written, document)) for document in segments])
+
+    # The Host protocol of gputok/backends/base.py.
+
+    def prepare(
+        self, texts: TextBatch, options: EncodeOptions
+    ) -> tuple[TextBatch, NDArray[np.bool_]]:
+        if self.tables.reference_splits:
+            return self._split_in_python(texts, options), np.ones(len(texts), np.bool_)
+        prepared = None
+        if self.tables.normalizer is not None or self.tables.prefix_space:
+            prepared = self._encoder.prepare(texts.view, self._options(options), self.threads)
+        if prepared is None:
+            return texts, np.zeros(len(texts), np.bool_)
+        data, offsets, rewritten = prepared
+        return TextBatch(data, offsets), rewritten.view(np.bool_)
+
+    def find_cut(self, text: NDArray[np.uint8], start: int, stop: int) -> int | None:
+        arrival = self._arrival["FINISHED" if self.tables.host_finds_added else "REWRITTEN"]
+        cut: int | None = self._encoder.find_cut(text, arrival, start, stop)
+        return cut
+
+    def find_raw_cut(self, text: NDArray[np.uint8], start: int, stop: int) -> int | None:
+        """`find_cut` for a document that has not been prepared."""
+        if self.tables.host_finds_added or not self.tables.normalizer_is_local:
+            return None
+        cut: int | None = self._encoder.find_cut(text, self._arrival.RAW, start, stop)
+        return cut
+
+    def encode_pieces(
+        self, text: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
+    ) -> TokenBatch:
+        ids, offsets = self._encoder.encode_pieces(text, starts, stops, self.threads)
+        return TokenBatch(ids.view(np.int32), offsets, "cpu")
+
+    def encode_prepared(
+        self, text: NDArray[np.uint8], rewritten: bool, options: EncodeOptions
+    ) -> NDArray[np.int32]:
+        arrival = "REWRITTEN" if rewritten else "NORMAL"
+        if self.tables.host_finds_added:
+            arrival = "FINISHED"
+        texts = TextBatch(text, np.array([0, len(text)], np.int64))
+        return self._encode(texts, arrival, replace(options, prefix=(), suffix=())).numpy()[0]
+
+
+def _native_options(tables: Tables, normalized: NDArray[np.bool_], options: EncodeOptions) -> Any:
+    modes = tables.added.modes(options.allowed_special)
+    emitting = normalized[modes == EMITS]
+    return native.extension().Options(
+        modes, not emitting.all(), bool(emitting.any()), options.prefix, options.suffix
+    )
+
+
+def _apply_cache_limit() -> None:
+    if (setting := os.environ.get("GPUTOK_CACHE_MB")) is None:
+        return
+    if not (setting.isascii() and setting.isdigit() and len(setting) < 8):
+        raise InputError(f"GPUTOK_CACHE_MB must be a whole number of megabytes, not {setting!r}.")
+    native.extension().set_cache_limit(int(setting) << 20)

@@ -1,0 +1,76 @@
+"""A byte-level BPE model as hash tables."""
+
+import itertools
+from collections.abc import Set
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok import native
+from gputok.compiler import hashing
+from gputok.compiler.tables import NONE, Vocabulary
+from gputok.definition import BytePairModel
+
+SHORT_PIECE_BYTES = 15
+SLACK = bytes(128)  # the extension reads in blocks
+
+
+def compile_vocabulary(model: BytePairModel, special_ids: Set[int]) -> Vocabulary:
+    hashing.check_limit("tokens", len(model.tokens), hashing.MOST_SYMBOLS)
+    # Text never gives a special token's id, unless there is no other way to spell it.
+    barred = [
+        id_
+        for id_ in special_ids
+        if id_ < len(model.tokens) and id_ != model.unknown_id and len(model.tokens[id_]) != 1
+    ]
+    tokens = list(model.tokens)
+    for id_ in (*barred, *model.literal_ids):
+        tokens[id_] = b""
+    lengths = np.fromiter(map(len, tokens), np.uint32, len(tokens))
+    byte_symbols = np.full(256, NONE, np.uint32)
+    for id_ in np.flatnonzero(lengths == 1).tolist():
+        byte_symbols[tokens[id_][0]] = id_
+
+    if model.merges is None:
+        merges, merged = None, np.arange(len(tokens), dtype=np.uint32)
+    else:
+        merges, merged = _ranked(model.merges, barred, len(tokens))
+    long_count = int(np.count_nonzero(lengths > SHORT_PIECE_BYTES))
+    vocabulary = Vocabulary(
+        token_bytes=np.frombuffer(b"".join([*tokens, SLACK]), np.uint8),
+        token_offsets=np.concatenate([[0], np.cumsum(lengths)], dtype=np.uint32, casting="unsafe"),
+        byte_symbols=byte_symbols,
+        unknown_id=NONE if model.unknown_id is None else model.unknown_id,
+        fuse_unknown=model.fuse_unknown,
+        pairs=hashing.empty_pair_table(len(tokens if merges is None else merges)),
+        merged=merged,
+        pieces=hashing.zeroed(hashing.slots_for(len(tokens) - long_count) * 8, np.uint32).reshape(
+            -1, 8
+        ),
+        long_pieces=np.full(hashing.slots_for(long_count), NONE, np.uint32),
+        longest=int(lengths.max(initial=0)),
+        spans=np.zeros(65536 // 32, np.uint32),
+    )
+    native.extension().fill_vocabulary(vocabulary, merges, model.ignore_merges)
+
+    # Symbols meet across a dropped byte, and an unknown token does not spell the bytes it stands for.
+    missing = byte_symbols == NONE
+    joins = missing[:, None] | missing | (model.unknown_id is not None and bool(missing.any()))
+    vocabulary.spans[:] |= np.packbits(joins, bitorder="little").view(np.uint32)
+    return vocabulary
+
+
+def _ranked(
+    listed: tuple[tuple[int, int, int], ...], barred: list[int], token_count: int
+) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """Rows of (left, right, rank), and the id that each rank gives."""
+    hashing.check_limit("merges", len(listed), hashing.MOST_RANKS)
+    flat = np.fromiter(itertools.chain.from_iterable(listed), np.uint32, 3 * len(listed))
+    rows = flat.reshape(-1, 3)
+    rows = rows[~np.isin(rows[:, 2], barred)]
+    merged = rows[:, 2].copy()
+    if np.all(merged[1:] > merged[:-1]):
+        # The ids are in the order of the ranks, so they can be the ranks, which saves a look-up.
+        return rows, np.arange(token_count, dtype=np.uint32)
+    rows[:, 2] = np.arange(len(rows))
+    return rows, merged

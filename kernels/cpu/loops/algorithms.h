@@ -1,0 +1,19 @@
+// The loops of loops.h. Each target includes this after its thin layer, in an unnamed namespace.
+
+#include "cpu/loops/merge.h"
+#include "cpu/loops/probe.h"
+#include "cpu/loops/scan.h"
+#include "cpu/loops/split.h"
+
+constexpr Loops make_loops(const char* name) {
+  return {
+      name,
+      transcode,
+      transcoded_size,
+      find_opening,
+      split,
+      list_bits,
+      probe,
+      {merge_group<kMergeWidths[0]>, merge_group<kMergeWidths[1]>, merge_group<kMergeWidths[2]>},
+      merge_long};
+}

@@ -1,0 +1,27 @@
+// What turns a piece into ids when the cache does not know it.
+#pragma once
+
+#include <span>
+
+#include "cpu/loops/loops.h"
+#include "cpu/memory.h"
+
+namespace gputok {
+
+// A thread's working memory for any model.
+struct ModelScratch {
+  Buffer<PieceTask> groups[kMergeGroups];
+  Buffer<PieceTask*> origins[kMergeGroups];
+  Buffer<u32> words;
+  Buffer<u8> bytes;
+};
+
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  // Fills in each task's ids and count. Ids are below 2^24.
+  virtual void solve(std::span<PieceTask> tasks, ModelScratch& scratch) const = 0;
+};
+
+}  // namespace gputok

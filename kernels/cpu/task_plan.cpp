@@ -1,0 +1,51 @@
+#include "cpu/task_plan.h"
+
+namespace gputok {
+namespace {
+
+// A task's text and its two scratch copies should fit the L2 cache. Waking a thread for less than
+// the smaller size does not pay.
+constexpr size_t kMostTaskUnits = 64 << 10, kLeastTaskUnits = 16 << 10;
+
+}  // namespace
+
+TaskPlan::TaskPlan(const Front& front, const Documents& documents, Arrival arrival, size_t threads,
+                   FrontScratch& scratch) {
+  for (size_t i = 0; i < documents.size(); ++i) units += documents[i].units + 1;
+  const size_t size = std::clamp(units / (8 * threads), kLeastTaskUnits, kMostTaskUnits);
+  const bool can_cut = arrival != Arrival::kRaw || front.can_cut_raw();
+  size_t first = 0, held = 0;
+  for (size_t i = 0; i < documents.size(); ++i) {
+    const Document document = documents[i];
+    if (can_cut && document.units > 2 * size) {
+      if (first < i) tasks.push_back({first, i});
+      size_t start = 0;
+      for (size_t searched = 0; searched + 2 * size < document.units; searched += size) {
+        if (const auto cut =
+                front.find_cut(document, arrival, searched, searched + size, scratch)) {
+          tasks.push_back({i, i + 1, std::exchange(start, *cut), *cut});
+        }
+      }
+      tasks.push_back({i, i + 1, start});
+    } else {
+      held += document.units + 1;
+      if (held < size && i + 1 < documents.size()) continue;
+      tasks.push_back({first, i + 1});
+    }
+    first = i + 1, held = 0;
+  }
+}
+
+void prepare_task(const Front& front, const Documents& documents, Arrival arrival,
+                  const Options& options, const Task& task, Prepared& out, FrontScratch& scratch) {
+  out.clear();
+  for (size_t i = task.first; i < task.last; ++i) {
+    const Document whole = documents[i];
+    if (i + 1 < task.last) __builtin_prefetch(documents[i + 1].data);
+    const Document share = whole.slice(task.start, std::min(task.stop, whole.units));
+    front.prepare(share, arrival, options, out, scratch);
+    if (task.closes()) out.append_escape(kEndEscape);
+  }
+}
+
+}  // namespace gputok
