@@ -1,0 +1,23 @@
+"""The GPU backend: one pipeline of kernels, run by CUDA or by the emulator."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gputok.backends.base import Host
+    from gputok.backends.gpu.pipeline import GpuBackend
+    from gputok.compiler.tables import Tables
+
+
+def open_backend(device: str, tables: "Tables", host: "Host") -> "GpuBackend":
+    """The backend on "cuda", "cuda:N" or "emulator", once it has passed the start-up probe.
+
+    Raises DeviceError if the device is missing or fails, and MismatchError if it gives wrong ids.
+    """
+    # Imported here, so that asking whether there is a GPU does not load the whole pipeline.
+    from gputok.backends.gpu.pipeline import GpuBackend
+    from gputok.backends.gpu.probe import run_probe
+    from gputok.backends.gpu.runtime import open_runtime
+
+    backend = GpuBackend(open_runtime(device), tables, host)
+    run_probe(backend, tables, host)
+    return backend

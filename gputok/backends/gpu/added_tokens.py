@@ -1,0 +1,100 @@
+"""Launches the passes of kernels/cuda/added_tokens.cu."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok.backends.gpu.geometry import ID_BITS, TILE_THREADS
+from gputok.backends.gpu.runtime import DeviceArray, Struct
+from gputok.backends.gpu.staging import DeviceText
+from gputok.backends.gpu.workbench import Workbench
+from gputok.compiler.tables import EMITS, NONE, AddedPass, Tables
+
+_PAIR_VALUE_BITS = 22  # as in kernels/core/pair_table.h
+
+
+def spellings(trie: AddedPass) -> dict[int, bytes]:
+    """The bytes that a pass looks for, by token number."""
+    edges = {
+        slot & (1 << _PAIR_VALUE_BITS) - 1: divmod(slot >> _PAIR_VALUE_BITS, 1 << ID_BITS)
+        for slot in trie.edges[trie.edges != np.iinfo(np.uint64).max].tolist()
+    }
+    found = {}
+    for end in np.flatnonzero(trie.terminals != NONE).tolist():
+        node, backwards = end, bytearray()
+        while node:
+            node, byte = edges[node]
+            backwards.append(byte)
+        found[int(trie.terminals[end])] = bytes(reversed(backwards))
+    return found
+
+
+@dataclass(frozen=True)
+class DevicePass:
+    trie: Struct
+    longest: int
+    numbers: list[int]  # of its tokens
+    raw: bool
+
+
+@dataclass(frozen=True)
+class Search:
+    """What one call does about added tokens."""
+
+    modes: NDArray[np.uint8]
+    passes: tuple[DevicePass, ...]  # only those in which some token emits
+
+
+class AddedTokenFinder:
+    def __init__(self, bench: Workbench, tables: Tables) -> None:
+        self._bench = bench
+        added = tables.added
+        lengths = np.zeros(len(added.ids), np.uint32)
+        passes = []
+        for trie in () if tables.host_finds_added else (added.raw, added.normalized):
+            if spelled := spellings(trie):
+                lengths[list(spelled)] = [len(text) for text in spelled.values()]
+                struct = bench.module.struct(
+                    "AddedPass",
+                    openings=bench.table(trie.openings),
+                    edges=bench.pair_table(trie.edges),
+                    terminals=bench.table(trie.terminals),
+                )
+                passes.append(DevicePass(struct, trie.longest, list(spelled), trie is added.raw))
+        self._rules = bench.module.struct(
+            "AddedRules",
+            lengths=bench.table(lengths),
+            flags=bench.table(added.flags),
+            traits=bench.code_point_table(added.traits),
+        )
+
+        @functools.lru_cache(maxsize=16)
+        def search(allowed_special: frozenset[int]) -> Search:
+            modes = added.modes(allowed_special)
+            return Search(modes, tuple(p for p in passes if (modes[p.numbers] == EMITS).any()))
+
+        self.search = search
+
+    def run(
+        self,
+        text: DeviceText,
+        search: DevicePass,
+        marks: DeviceArray,
+        next_marks: DeviceArray,
+        *,
+        candidates: DeviceArray,
+        tokens: DeviceArray | None,
+        answers: DeviceArray,
+    ) -> None:
+        """Queue one pass. `candidates` must be zero."""
+        launch, rules = self._bench.launch, self._rules
+        chosen = self._bench.scratch.take("chosen", text.chunks)
+        grid = text.tiles, TILE_THREADS
+        launch(
+            "find_added", *grid, text.text, text.documents, search.raw, search.trie, search.longest,
+            rules, text.modes, marks, next_marks, candidates, chosen, answers,
+        )  # fmt: skip
+        launch("choose_added", *grid, text.text, rules, candidates, answers, chosen)
+        launch("cut_added", *grid, text.text, rules, marks, chosen, answers, next_marks, tokens)

@@ -1,0 +1,112 @@
+"""Divides a batch into sub-batches of bounded size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok.backends.base import Host
+from gputok.backends.gpu.geometry import KIND_SHIFT
+from gputok.batch import TextBatch
+from gputok.compiler.tables import Tables
+from gputok.definition import EncodeOptions
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much the device takes at once."""
+
+    # Large enough that the copy to the device outlasts the Python that queues the kernels.
+    sub_batch_bytes: int = 32 << 20
+    sub_batch_documents: int = 1 << 20
+    # Text with no safe cut makes a sub-batch grow up to this size. The host encodes longer text.
+    stretch_bytes: int = 64 << 20
+    # Bytes of text for each slot of the table of distinct misses. Chinese text, which has the most
+    # of them, fills under half of the slots.
+    bytes_per_claim: int = 8
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.sub_batch_bytes <= self.stretch_bytes < 1 << KIND_SHIFT:
+            raise ValueError(f"Need 1 <= sub_batch_bytes <= stretch_bytes < 512 MiB, not {self}.")
+        if min(self.sub_batch_documents, self.bytes_per_claim) < 1:
+            raise ValueError(f"Every limit must be positive, not {self}.")
+
+
+@dataclass(frozen=True)
+class SubBatch:
+    """Documents `first` up to `last` of `texts`, which is prepared text."""
+
+    texts: TextBatch
+    first: int
+    last: int
+    rewritten: NDArray[np.bool_]  # for each of them
+    document: int  # the first one's index in the caller's batch
+    # A stretch of a cut document is a sub-batch by itself, and may lack the document's ends.
+    opens: bool = True
+    closes: bool = True
+
+    @property
+    def count(self) -> int:
+        return self.last - self.first
+
+    @property
+    def size(self) -> int:
+        return int(self.texts.offsets[self.last] - self.texts.offsets[self.first])
+
+
+def plan(
+    texts: TextBatch, options: EncodeOptions, tables: Tables, host: Host, limits: Limits
+) -> Iterator[SubBatch]:
+    """Sub-batches in order. Text is prepared as they are asked for, while the device works."""
+    # Positions in a sub-batch's ids have 32 bits.
+    framing = max(1, len(options.prefix) + len(options.suffix))
+    most = max(1, min(limits.sub_batch_documents, (1 << 30) // framing))
+    if tables.normalizer is None and not tables.host_finds_added:
+        yield from _divide(texts, np.zeros(len(texts), np.bool_), 0, most, host, limits)
+        return
+    # Preparing can lengthen text. Without some room each run would leave a tiny sub-batch over.
+    room = limits.sub_batch_bytes - limits.sub_batch_bytes // 8
+    for first, last in _runs(texts.offsets, room, most):
+        whole = last - first == len(texts)
+        prepared, rewritten = host.prepare(texts if whole else texts.slice(first, last), options)
+        yield from _divide(prepared, rewritten, first, most, host, limits)
+
+
+def _runs(offsets: NDArray[np.int64], size: int, most: int) -> Iterator[tuple[int, int]]:
+    """Ranges of at most `most` documents and `size` bytes. A longer document is alone."""
+    first = 0
+    while first < len(offsets) - 1:
+        fitting = int(np.searchsorted(offsets, offsets[first] + size, "right")) - 1
+        last = min(max(fitting, first + 1), first + most)
+        yield first, last
+        first = last
+
+
+def _divide(
+    texts: TextBatch, rewritten: NDArray[np.bool_], base: int, most: int, host: Host, limits: Limits
+) -> Iterator[SubBatch]:
+    for first, last in _runs(texts.offsets, limits.sub_batch_bytes, most):
+        whole = SubBatch(texts, first, last, rewritten[first:last], base + first)
+        if whole.size <= limits.sub_batch_bytes:
+            yield whole
+            continue
+        text, start = texts.slice(first, last).data, 0
+        while start < len(text):
+            stop = _next_cut(text, start, host, limits)
+            stretch = TextBatch(text, np.array([start, stop], np.int64))
+            yield SubBatch(
+                stretch, 0, 1, whole.rewritten, whole.document, start == 0, stop == len(text)
+            )
+            start = stop
+
+
+def _next_cut(text: NDArray[np.uint8], start: int, host: Host, limits: Limits) -> int:
+    """The end of the stretch that begins at `start`. Doubling keeps the search linear."""
+    reach = limits.sub_batch_bytes
+    while start + reach < len(text):
+        cut = host.find_cut(text, start, start + reach)
+        if cut is not None:
+            return cut
+        reach = limits.stretch_bytes if reach < limits.stretch_bytes < 2 * reach else 2 * reach
+    return len(text)
