@@ -63,10 +63,11 @@ def proposed_names() -> Iterator[tuple[str, list[str]]]:
         yield kind, sorted(group)
 
 
-def tiktoken_knows(name: str) -> bool:
+def both_know(name: str) -> bool:
     try:
         tiktoken_keeps(rf"\p{{{name}}}", "")
-    except ValueError:
+        tokenizers_keeps(rf"\p{{{name}}}", "")
+    except Exception:  # tokenizers raises nothing narrower
         return False
     return True
 
@@ -76,7 +77,7 @@ def probe_sets() -> Iterator[tuple[str, list[str], Ranges]]:
     taken = {"alnum", "blank", "cntrl", "graph", "print", "word", "xdigit", "punct"}
     for kind, group in proposed_names():
         known = [name for name in group if name.isalnum() and name not in taken]
-        if known := list(filter(tiktoken_knows, known)):
+        if known := list(filter(both_know, known)):
             taken.update(known)
             yield kind, known, as_ranges(tiktoken_keeps(rf"\p{{{known[0]}}}+"))
     yield "other", ["tiktoken:word"], as_ranges(tiktoken_keeps(r"\w+"))

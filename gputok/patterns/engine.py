@@ -16,6 +16,8 @@ from gputok.unicode.intervals import Ranges
 
 Span = tuple[int, int, bool]
 
+FAN_OUT = 6  # two levels then cover the largest sets, of about 800 ranges
+
 
 def find_spans(pattern: Pattern, text: str) -> list[Span]:
     """The matches and the gaps between them, as (start, stop, is_match), covering `text`.
@@ -48,7 +50,7 @@ def _matches(pattern: Pattern, text: str) -> Iterator[tuple[int, int]]:
 
 @lru_cache(maxsize=64)
 def _compiled(pattern: Pattern) -> Any:
-    return regex.compile(_written(parse(pattern)), regex.VERSION0, cache_pattern=False)
+    return regex.compile(_written(parse(pattern)), regex.VERSION1, cache_pattern=False)
 
 
 def _written(node: tree.Node) -> str:
@@ -72,10 +74,19 @@ def _written(node: tree.Node) -> str:
 
 
 def _written_set(members: Ranges) -> str:
+    """The module tries ranges one by one, so a long list is written as a search tree of sets."""
     if not members:
         return r"[\ud800-\udfff]"  # in no text
-    return f"[{''.join(f'{_character(first)}-{_character(last)}' for first, last in members)}]"
+    if len(members) <= 4 * FAN_OUT:
+        return f"[{''.join(_written_range(*pair) for pair in members)}]"
+    size = -(-len(members) // FAN_OUT)
+    parts = [members[at : at + size] for at in range(0, len(members), size)]
+    guarded = (
+        f"[{_written_range(part[0][0], part[-1][1])}&&{_written_set(part)}]" for part in parts
+    )
+    return f"[{''.join(guarded)}]"
 
 
-def _character(point: int) -> str:
-    return chr(point) if point >= 0x80 else f"\\x{point:02x}"
+def _written_range(first: int, last: int) -> str:
+    ends = (first, last) if first < last else (first,)
+    return "-".join(chr(point) if point >= 0x80 else f"\\x{point:02x}" for point in ends)

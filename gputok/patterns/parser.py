@@ -14,6 +14,7 @@ from gputok.unicode.intervals import Ranges
 
 DEEPEST = 40  # groups, classes and repeats inside each other; keeps recursion within Python's limit
 LARGEST_COUNT = 100_000  # Oniguruma's limit
+LONGEST_UNROLLED = 2_000  # the reference's engine copies a set for each required turn
 
 PROPERTY_KINDS = ("category", "script", "property")
 CONTROLS = {"a": 7, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "e": 27}
@@ -54,6 +55,7 @@ class Parser(ABC):
 
     FLAGS: ClassVar[str]  # the letters that (?...) may set
     SPACES: ClassVar[str]  # what the x flag skips
+    NAME_OPENING: ClassVar[str]  # a regex for what comes between (? and a group's name
     WORD: ClassVar[str]  # the name of the set that \w is outside brackets
 
     def __init__(self, source: str, referenced: frozenset[int] = frozenset()) -> None:
@@ -63,7 +65,7 @@ class Parser(ABC):
         self.depth = 0
         self.groups = 0
         self.group_names: dict[str, int] = {}
-        self.closed_groups: set[int] = set()
+        self.closed_groups: dict[int, Node] = {}
         self.referenced = set(referenced)
 
     @classmethod
@@ -73,6 +75,7 @@ class Parser(ABC):
         node = parser.branches()
         if parser.at < len(source):
             parser.invalid("this ) closes no group")
+        parser.check_whole(node)
         if parser.referenced:  # only now is it known which groups must capture
             return cls(source, frozenset(parser.referenced)).branches()
         return node
@@ -110,6 +113,10 @@ class Parser(ABC):
     @abstractmethod
     def leave_group(self, outer: frozenset[str]) -> None:
         """Settles the flags after a group that is not `(?flags:...)`."""
+
+    @abstractmethod
+    def check_whole(self, pattern: Node) -> None:
+        """Refuses a pattern that the dialect's engine does not match as it is written."""
 
     # Reading.
 
@@ -235,10 +242,16 @@ class Parser(ABC):
 
     def repeat(self, item: Node, counts: tuple[int, int | None], *, lazy: bool) -> Node:
         least, most = counts
-        if (most is None or most > 1) and tree.may_be_empty(item):
-            # Engines disagree on what follows a turn of the loop that took no text.
-            self.unsupported("repeating something that can match the empty text")
-        return Repeat(item, least, most, lazy and least != most)
+        if tree.may_be_empty(item):
+            # Engines disagree on what follows a turn of a loop that took no text, and on whether
+            # a test may be optional at all.
+            kinds = {type(part) for part in tree.walk(item)}
+            if most is None or most > 1 or Look in kinds or Chars not in kinds:
+                self.unsupported("repeating something that can match the empty text")
+        node = Repeat(item, least, most, lazy and least != most)
+        if tree.unrolled_size(node) > LONGEST_UNROLLED:
+            self.unsupported(f"a repeat that unrolls to over {LONGEST_UNROLLED:,} characters")
+        return node
 
     def atom(self) -> Node:
         if self.take("("):
@@ -250,6 +263,8 @@ class Parser(ABC):
             return self.bracket()
         if self.take("\\"):
             return self.escape()
+        if self.peek(r"\{"):
+            self.unsupported("a repeat count with nothing to repeat")
         if not (found := self.read(r"[.^$]")):
             self.invalid("there is nothing to repeat")
         return self.anchor_or_dot(found[0])
@@ -285,13 +300,13 @@ class Parser(ABC):
     def capture(self) -> Node:
         self.groups += 1
         number = self.groups
-        if found := self.read(r"\?(?:P?<(\w+)>|'(\w+)')"):
+        if found := self.read(rf"\?(?:{self.NAME_OPENING}([A-Za-z_]\w*)>|'([A-Za-z_]\w*)')"):
             if self.group_names.setdefault(found[1] or found[2], number) != number:
                 self.unsupported("two groups of one name")
         elif self.peek(r"[?*]"):
             self.unsupported("this kind of group")
         node = self.group_body()
-        self.closed_groups.add(number)
+        self.closed_groups[number] = node
         return Capture(node, number) if number in self.referenced else node
 
     def group_body(self) -> Node:
@@ -311,7 +326,7 @@ class Parser(ABC):
             if number not in self.closed_groups or "i" in self.flags:
                 self.unsupported("a back-reference that ignores case or follows no such group")
             self.referenced.add(number)
-            return Backreference(number)
+            return Backreference(number, tree.may_be_empty(self.closed_groups[number]))
         if found := self.read(r"[bB](?!\{)"):
             word, inside = unicode.ranges(self.WORD), found[0] == "B"
             return tree.choice(

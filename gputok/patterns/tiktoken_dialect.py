@@ -44,6 +44,7 @@ SET_ALIASES = {"punct": "P", "cntrl": "Cc"}
 class TiktokenParser(Parser):
     FLAGS = "imsxuU"
     SPACES = r" \t\r\n"
+    NAME_OPENING = "P?<"
     WORD = "tiktoken:word"
 
     def repeats(self, item: Node) -> Node:
@@ -76,6 +77,9 @@ class TiktokenParser(Parser):
 
     def leave_group(self, outer: frozenset[str]) -> None:
         """Flags set in such a group stay set after it: `(a(?i)b)c` matches `aBC`."""
+
+    def check_whole(self, pattern: Node) -> None:
+        """No such pattern is known."""
 
     def escape(self) -> Node:
         if found := self.read("[<>]"):

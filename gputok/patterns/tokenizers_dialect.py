@@ -2,7 +2,7 @@
 
 import re
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from gputok import unicode
 from gputok.patterns import tree
@@ -57,9 +57,33 @@ def _in_any_case(points: Fold) -> Node:
     return tree.sequence(Chars(with_cases(((point, point),))) for point in points)
 
 
+def _leading_dots(node: Node) -> tuple[bool, bool]:
+    """Whether every branch starts with something like `.*`, and whether one has a test first."""
+    match node:
+        case tree.Choice(items):
+            found = [_leading_dots(item) for item in items]
+            return all(dots for dots, _ in found), any(tested for _, tested in found)
+        case tree.Sequence(items):
+            tests = tuple(takewhile(tree.is_test, items))
+            rest = items[len(tests) :]
+            dots, tested = _leading_dots(rest[0]) if rest else (False, False)
+            return dots, tested or any(test not in (LINE_START, tree.TEXT_START) for test in tests)
+        case Repeat(item, _, most, lazy):
+            if item in (tree.ANY, NOT_NEWLINE):
+                return most is None and not lazy, False
+            if most is None and isinstance(item, Repeat) and item.item in (tree.ANY, NOT_NEWLINE):
+                return True, False
+            return _leading_dots(item)
+        case Atomic(item):
+            dots, tested = _leading_dots(item)
+            return dots, tested or not isinstance(item, Repeat)  # committing is a test too
+    return False, False
+
+
 class TokenizersParser(Parser):
     FLAGS = "imx"
     SPACES = r" \t\r\n\f"
+    NAME_OPENING = "<"
     WORD = "tokenizers:word"
 
     last_letter: tuple[int, int] | None = None  # under the i flag: the point, and where it ended
@@ -103,10 +127,10 @@ class TokenizersParser(Parser):
         if self.last_letter is None:
             return
         previous, end = self.last_letter
-        pair = _folded((previous, point))
+        left, right = _folded((previous, point))
         joins = VANISHING.fullmatch(self.source, end, start)
         apart = end < start or self.peek(r"\{0*1(?:,0*1)?\}")
-        if joins and apart and any(pair in pairwise(fold) for fold in _ligatures()):
+        if joins and apart and any((left, right) in pairwise(fold) for fold in _ligatures()):
             self.unsupported("ignoring case in letters that form a ligature across a group")
 
     def anchor_or_dot(self, sign: str) -> Node:
@@ -123,6 +147,12 @@ class TokenizersParser(Parser):
 
     def leave_group(self, outer: frozenset[str]) -> None:
         self.flags = outer
+
+    def check_whole(self, pattern: Node) -> None:
+        # Oniguruma takes it that `.*` matches from a line's start or not at all, and so it skips
+        # the places where a test before it would pass: `(?=b)(?m:.*)` finds nothing in `ab`.
+        if all(_leading_dots(pattern)):
+            self.unsupported("a pattern that starts with a test and then .* or .+")
 
     def coded_character(self) -> int | None:
         digit = "[0-9A-Fa-f]"

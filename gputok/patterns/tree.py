@@ -68,6 +68,7 @@ class Capture(_Spelled):
 @dataclass(frozen=True)
 class Backreference(_Spelled):
     number: int
+    may_be_empty: bool  # as its group may
 
 
 Node = Chars | Sequence | Choice | Repeat | Atomic | Look | Capture | Backreference
@@ -114,5 +115,31 @@ def may_be_empty(node: Node) -> bool:
             return least == 0 or may_be_empty(item)
         case Atomic(item) | Capture(item):
             return may_be_empty(item)
-        case Look() | Backreference():
+        case Look():
             return True
+        case Backreference():
+            return node.may_be_empty
+
+
+def is_test(node: Node) -> bool:
+    """Whether the node never takes a character."""
+    match node:
+        case Sequence(items) | Choice(items):
+            return all(map(is_test, items))
+        case Repeat(item, _, most):
+            return most == 0 or is_test(item)
+        case Atomic(item) | Capture(item):
+            return is_test(item)
+    return isinstance(node, Look)
+
+
+def unrolled_size(node: Node) -> int:
+    """How many sets the node has once each repeat's required turns are written out."""
+    match node:
+        case Sequence(items) | Choice(items):
+            return sum(map(unrolled_size, items))
+        case Repeat(item, least, most):
+            return unrolled_size(item) * (least + (most != least))
+        case Atomic(item) | Look(item) | Capture(item):
+            return unrolled_size(item)
+    return 1

@@ -19,12 +19,6 @@ CONTROLS = {9: r"\t", 10: r"\n", 13: r"\r"}
 WORD_PARTS = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}"
 WORDS = (WORD_PARTS, WORD_PARTS + r"\x{200c}\x{200d}", WORD_PARTS + "²³¹¼½¾")
 PARSERS = {"tiktoken": TiktokenParser, "tokenizers": TokenizersParser}
-# The parsers read some of each other's syntax, which the real engines refuse or read as letters.
-# It is sought without regard to escaping: a false alarm only costs the original spelling.
-FOREIGN = {
-    "tiktoken": (),
-    "tokenizers": ("(?P",),
-}
 
 
 def translate(pattern: Pattern, dialect: Dialect) -> Pattern:
@@ -39,11 +33,18 @@ def translate(pattern: Pattern, dialect: Dialect) -> Pattern:
             f"tiktoken fails on a pattern that can match the empty text, as {pattern.source!r} "
             "can. Use the tokenizer.json format."
         )
+    if any(map(_tests_within_look_behind, tree.walk(node))):
+        raise UnsupportedError(
+            f"{pattern.source!r} has a test inside a look-behind, which each library limits in "
+            "its own way. Use the format that the pattern came from."
+        )
     writer = _Writer(dialect)
     if writer.reads_alike(node):
         return Pattern(node.source, dialect)
     branches = node.items if isinstance(node, tree.Choice) else (node,)
-    return Pattern("|".join(writer.branch(item) for item in branches), dialect)
+    translated = Pattern("|".join(writer.branch(item) for item in branches), dialect)
+    parse(translated)  # a dialect may refuse a pattern whose every part it accepts
+    return translated
 
 
 def written_set(members: Ranges) -> str:
@@ -63,6 +64,12 @@ def _character(point: int, special: str) -> str:
     if 32 <= point < 127:
         return "\\" * (chr(point) in special) + chr(point)
     return CONTROLS.get(point, f"\\x{{{point:x}}}")
+
+
+def _tests_within_look_behind(node: Node) -> bool:
+    if not (isinstance(node, tree.Look) and node.behind):
+        return False
+    return any(isinstance(part, tree.Look) for part in tree.walk(node.item))
 
 
 def _literal(node: Node) -> str:
@@ -89,7 +96,7 @@ class _Writer:
     def reads_alike(self, node: Node, text: str | None = None) -> bool:
         """Whether `text`, by default the node's own source, is this node in the new dialect."""
         text = node.source if text is None else text
-        if not text or any(sign in text for sign in FOREIGN[self.dialect]):
+        if not text:
             return False
         try:
             return PARSERS[self.dialect].parse(text) == node

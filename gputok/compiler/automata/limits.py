@@ -8,6 +8,7 @@ TABLE_SIDE = 256  # a state, a symbol and a column each fit in a byte
 SETS = 400
 CLASSES = 400
 NODES = 3000
+VISITS = 20_000
 RAW_STATES = 3000
 STEPS = 600_000
 

@@ -4,6 +4,7 @@ Only a Take consumes text. It is *live* at a place if it can take the character 
 to a match. Given the live Takes and the character before, every other node has one outcome.
 """
 
+from functools import reduce
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class After(NamedTuple):
 class Nfa:
     def __init__(self, pattern: tree.Node, classes: Classes) -> None:
         self._classes = classes
+        self._visits = 0
         self.nodes: list[Take | If | After | None] = [None, None]
         self._numbers: dict[Take | If | After, int] = {}
         self.start = self._build(pattern, ACCEPT)
@@ -82,6 +84,9 @@ class Nfa:
 
     def _build(self, node: tree.Node, then: int) -> int:
         """The entry of `node`, which goes on to `then`."""
+        # Counting nodes is not enough: nested look-aheads build the same ones again and again.
+        self._visits += 1
+        limits.at_most(limits.VISITS, self._visits, "steps to unroll")
         match node:
             case tree.Chars(members):
                 return self._add(Take(self._classes.masks[members], then))
@@ -99,15 +104,23 @@ class Nfa:
             case tree.Atomic(item):
                 return self._committed(self._build(item, ACCEPT), then)
             case tree.Look(item, behind, negated):
-                if not behind:
-                    test = self._build(item, ACCEPT)
-                elif isinstance(item, tree.Chars):
-                    test = self._add(After(self._classes.masks[item.members]))
-                else:
-                    raise TooComplexError("it looks behind at something other than one character")
+                test = self._behind(item) if behind else self._build(item, ACCEPT)
                 return self._add(If(test, FAIL, then) if negated else If(test, then, FAIL))
             case tree.Capture() | tree.Backreference():
                 raise TooComplexError("it has a back-reference")
+
+    def _behind(self, node: tree.Node) -> int:
+        """A test of whether `node` matches up to here."""
+        match node:
+            case tree.Chars(members):
+                return self._add(After(self._classes.masks[members]))
+            case tree.Choice(items):
+                return reduce(self._either, map(self._behind, items))
+            case tree.Look():
+                return self._build(node, ACCEPT)
+            case tree.Sequence(items) if all(isinstance(item, tree.Look) for item in items):
+                return self._build(node, ACCEPT)
+        raise TooComplexError("it looks behind further than one character")
 
     def _repeat(self, node: tree.Repeat, then: int) -> int:
         def turn_or_leave(turn: int) -> If:
