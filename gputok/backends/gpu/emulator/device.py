@@ -21,6 +21,7 @@ from gputok.backends.gpu.emulator.arena import POISON, process_arena
 from gputok.backends.gpu.emulator.engine import Library
 from gputok.backends.gpu.emulator.ordering import Clock, Timeline
 from gputok.backends.gpu.emulator.results import Counters, EmulatorFault, KernelCounters, Touch
+from gputok.backends.gpu.machine_code import TritonLaunch
 from gputok.backends.gpu.runtime import Event, Runtime, Stream
 from gputok.backends.gpu.signatures import Kernel, Struct
 from gputok.backends.gpu.sources import TritonKernel
@@ -53,6 +54,8 @@ class Emulator(Runtime):
         self.memory_limit = memory_limit
         self.patience = 1 << 31
         """Accesses after which a kernel is taken to be stuck, if no thread has finished."""
+        self.triton_launches: set[TritonLaunch] = set()
+        """Every kind of Triton launch so far, for `machine_code.compile_triton`."""
         self._arena = process_arena()
         self._timeline = Timeline()
         self._counters = Counters()
@@ -224,9 +227,11 @@ class _Stream(Stream):
     def _launch_triton(
         self, kernel: TritonKernel, programs: int, arguments: list[Any], constants: dict[str, Any]
     ) -> None:
-        seed = self._device.seed
+        self._device.triton_launches.add(TritonLaunch.of(kernel, arguments, constants))
+        settings = self._device.seed, self._device.patience
         self._submit_kernel(
-            kernel.name, lambda: triton_process.run(kernel, programs, arguments, constants, seed)
+            kernel.name,
+            lambda: triton_process.run(kernel, programs, arguments, constants, *settings),
         )
 
     def _submit_kernel(
