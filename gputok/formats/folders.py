@@ -23,7 +23,7 @@ VOCABULARY_FILES = (
 )
 _PARTNERS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 
-_RANK_LINE = re.compile(rb"^[A-Za-z0-9+/]{2,}={1,2}[ \t]+\d+\s*$", re.MULTILINE)
+_RANK_LINE = re.compile(rb"(?<!\S)[A-Za-z0-9+/]{2,}={1,2}[ \t]+\d+(?!\S)")
 # A protocol buffer whose first field is a message that starts with a string.
 _SENTENCEPIECE = re.compile(rb"\n.\n.{1,64}\x15", re.DOTALL)
 

@@ -90,7 +90,7 @@ def loads(data: bytes) -> Definition:
         raise _too_new(f"is in format version {version}")
     body = data[_PRELUDE.size :]
     damaged = InputError("the stored tokenizer is damaged or cut short; load it from its source")
-    if zlib.crc32(body) != checksum:
+    if version < 1 or zlib.crc32(body) != checksum:
         raise damaged
     try:
         definition = _Unpacker(body, header_size).unpack(json.loads(body[:header_size]))

@@ -21,7 +21,7 @@ from gputok.definition import (
     TemplateItem,
     UnicodeForm,
 )
-from gputok.errors import UnsupportedError
+from gputok.errors import InputError, UnsupportedError
 from gputok.formats.added_tokens import read_added_token
 from gputok.formats.byte_pair_model import read_merges, read_vocabulary
 from gputok.formats.configs import Configs, content_of
@@ -72,6 +72,8 @@ def read_model(vocab: Field, merges: str, merges_name: object) -> BytePairModel:
         return Field(line, f"{merges_name}, line {number}")
 
     pairs = read_merges([line for _, line in numbered], ids, place)
+    if not pairs and any(len(token) == 2 for token in tokens):
+        raise InputError(f"{merges_name} holds no merges, though {vocab} needs some; get it again")
     return BytePairModel(tokens, pairs, literal_ids=literal_ids)
 
 

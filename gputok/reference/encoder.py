@@ -1,10 +1,11 @@
 """The steps of a Definition, one after another."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from gputok.definition import Definition, EncodeOptions
 from gputok.errors import InputError
+from gputok.lazy import lazy
 from gputok.reference.added_tokens import AddedTokenFinder
 from gputok.reference.byte_pairs import BytePairEncoder
 from gputok.reference.normalizers import normalize
@@ -79,11 +80,11 @@ class Reference:
                 numbers.setdefault(sought, number)
         return AddedTokenFinder(tokens, numbers)
 
-    @cached_property
+    @lazy
     def _model(self) -> BytePairEncoder:
         return BytePairEncoder(self._definition.model, self._special_ids)
 
-    @cached_property
+    @lazy
     def _token_bytes(self) -> dict[int, bytes]:
         model = self._definition.model
         of_model = {

@@ -15,9 +15,9 @@ from typing import Any
 import regex
 
 from gputok import formats
-from gputok.definition import Definition, EncodeOptions
+from gputok.definition import Definition, EncodeOptions, Pattern
 from gputok.formats.fields import parse_json
-from gputok.formats.ranks import model_of_ranks, rank_definition, resolve_pattern
+from gputok.formats.ranks import model_of_ranks, rank_definition
 from gputok.formats.tokenizer_json import read_tokenizer_json
 from support import data, texts
 
@@ -106,7 +106,8 @@ class TiktokenCase(Case):
         if self.source is not None:
             pattern = self.pattern if str(self.source).endswith(".tiktoken") else None
             return formats.read(self.source, pattern=pattern, special_tokens=self.special_tokens)
-        plain = rank_definition(model_of_ranks(self.ranks, "ranks"), resolve_pattern(self.pattern))
+        pattern = Pattern(self.pattern, "tiktoken")
+        plain = rank_definition(model_of_ranks(self.ranks, "ranks"), pattern)
         return formats.read(plain, special_tokens=self.special_tokens)
 
     @cached_property
