@@ -33,17 +33,6 @@ struct BytePairs {
   }
 };
 
-GPUTOK_INLINE u32 least_in_warp(u32 value) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-  for (u32 distance = 1; distance < kWarp; distance *= 2) {
-    value = min(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
-#else
-  return __reduce_min_sync(kAllLanes, value);
-#endif
-}
-
 // Merges one piece with one lane or with a whole warp.
 //
 // Symbols never move. The first and last place of each hold its id and, above that, how many places
@@ -88,7 +77,7 @@ struct Merger {
     u32 best = kNone;
 #pragma unroll 4
     for (u32 place = lane; place < places; place += kLanes) best = min(best, priority(place));
-    return kLanes > 1 ? least_in_warp(best) : best;
+    return kLanes > 1 ? __reduce_min_sync(kAllLanes, best) : best;
   }
 
   // One side of a merge. The two sides touch different words, so two lanes can do them at once.

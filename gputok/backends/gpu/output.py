@@ -1,7 +1,7 @@
-"""Launches kernels/cuda/output.cu, and holds the ids that it writes."""
+"""Launches kernels/cuda/output.cu, which counts the ids and then writes them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,27 +9,11 @@ from numpy.typing import NDArray
 from gputok.backends.base import Host
 from gputok.backends.gpu.geometry import TILE_THREADS
 from gputok.backends.gpu.pieces import Pieces, Summary, Tallies
-from gputok.backends.gpu.runtime import DeviceArray, Event, PinnedArray, Runtime, Stream, Struct
+from gputok.backends.gpu.planning import SubBatch
+from gputok.backends.gpu.runtime import DeviceArray, Event, PinnedArray, Struct
 from gputok.backends.gpu.staging import DeviceText
 from gputok.backends.gpu.workbench import Workbench
 from gputok.definition import EncodeOptions
-
-
-@dataclass(frozen=True, eq=False)
-class ResidentIds:
-    """A batch's ids on the device, complete at `ready`. This is `gputok.batch.DeviceIds`."""
-
-    runtime: Runtime
-    reader: Stream
-    array: DeviceArray
-    ready: Event
-
-    def read(self, start: int, stop: int) -> NDArray[np.int32]:
-        self.reader.wait(self.ready)
-        return self.reader.read(self.array[start:stop])
-
-    def tensor(self) -> Any:
-        return self.runtime.tensor(self.array, self.ready)
 
 
 @dataclass(frozen=True)
@@ -77,8 +61,12 @@ class Writer:
         return Counted(text, pieces, tallies, solved, tile_ids, downloaded, bench.stream.record())
 
     def write(
-        self, counted: Counted, summary: Summary, options: EncodeOptions
-    ) -> tuple[DeviceArray, PinnedArray]:
+        self,
+        counted: Counted,
+        summary: Summary,
+        options: EncodeOptions,
+        make_room: Callable[[SubBatch, int], DeviceArray],
+    ) -> PinnedArray:
         """Queue the ids, and the download of the documents' offsets into them."""
         bench, text, source = self._bench, counted.text, counted.text.source
         host_pieces, host_ids = self._solve_on_host(text, summary.host_spans)
@@ -93,7 +81,7 @@ class Writer:
             opens=source.opens,
             closes=source.closes,
         )
-        ids = bench.stream.allocate(summary.device_ids + host_ids + framing, np.int32)
+        ids = make_room(source, summary.device_ids + host_ids + framing)
         offsets = bench.scratch.take("offsets", source.count + 1)
         bench.launch(
             "write_ids", text.tiles, TILE_THREADS, counted.solved, host_pieces, text.documents,
@@ -102,7 +90,7 @@ class Writer:
         )  # fmt: skip
         downloaded = bench.pinned.take("offsets", len(offsets))
         bench.stream.download(downloaded, offsets)
-        return ids, downloaded
+        return downloaded
 
     def _solve_on_host(self, text: DeviceText, spans: NDArray[np.int64]) -> tuple[Struct, int]:
         """The long pieces' ids, queued for upload, and how many there are."""

@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gputok.backends.base import DeviceMemoryError, Host
 from gputok.backends.gpu.added_tokens import Search
 from gputok.backends.gpu.byte_pairs import BytePairSolver
 from gputok.backends.gpu.geometry import ID_BITS, SLOT_BITS
-from gputok.backends.gpu.output import Counted, ResidentIds, Writer
+from gputok.backends.gpu.output import Counted, Writer
 from gputok.backends.gpu.pieces import PieceFinder, Summary, Tallies
 from gputok.backends.gpu.planning import Limits, SubBatch, plan
-from gputok.backends.gpu.runtime import DeviceArray, PinnedArray, Runtime
+from gputok.backends.gpu.result import GrowingResult, ResidentIds
+from gputok.backends.gpu.runtime import Runtime
 from gputok.backends.gpu.splitting import Splitter
 from gputok.backends.gpu.staging import DeviceText, Stager
 from gputok.backends.gpu.workbench import Workbench
@@ -46,26 +46,6 @@ class Work:
         self.thread_pieces += summary.thread_pieces
         self.warp_pieces += summary.warp_pieces
         self.host_pieces += len(summary.host_spans)
-
-
-class _Result:
-    """The ids of a batch's sub-batches, and its documents' lengths, as they come in."""
-
-    def __init__(self, documents: int) -> None:
-        self.ids: dict[int, DeviceArray] = {}  # by the sub-batch's place in the plan
-        self.lengths = np.zeros(documents + 1, np.int64)  # after a leading 0
-        self.work = Work()
-        self.in_flight: tuple[SubBatch, PinnedArray] | None = None
-
-    def add_lengths(self, source: SubBatch, lengths: NDArray[np.uint32] | int) -> None:
-        self.lengths[source.document + 1 :][: source.count] += lengths
-
-    def collect(self) -> None:
-        """Read the offsets that were on their way. The host must have waited for them."""
-        if self.in_flight:
-            source, offsets = self.in_flight
-            self.add_lengths(source, np.diff(offsets.numpy()))
-            self.in_flight = None
 
 
 class GpuBackend:
@@ -99,21 +79,20 @@ class GpuBackend:
         self, texts: TextBatch, options: EncodeOptions, meanwhile: Callable[[], None] | None = None
     ) -> TokenBatch:
         """`meanwhile` is called once, when the device has work and before the host first waits."""
-        result = _Result(len(texts))
+        result = GrowingResult(self._bench.stream, texts, options)
         with self._lock:
             try:
-                self._run(texts, options, meanwhile, result)
-                ids = self._join(result)
+                self.last_work = self._run(texts, options, meanwhile, result)
+                ids = result.ids()
                 ready = self._bench.stream.record()
                 ready.synchronize()
             except BaseException as error:
                 self._recover(error)
                 raise
-            result.collect()
-            self.last_work = result.work
+            offsets = result.offsets()
         return TokenBatch(
             ResidentIds(self.runtime, self._reader, ids, ready),
-            np.cumsum(result.lengths),
+            offsets,
             self.runtime.name,
             opening=len(options.prefix),
             closing=len(options.suffix),
@@ -124,43 +103,35 @@ class GpuBackend:
         texts: TextBatch,
         options: EncodeOptions,
         meanwhile: Callable[[], None] | None,
-        result: _Result,
-    ) -> None:
+        result: GrowingResult,
+    ) -> Work:
+        work = Work()
         search = self._splitter.added.search(options.allowed_special)
-        staged = self._stage(texts, options, search, result)
-        current = next(staged, None)
-        while current:
-            place, text = current
-            counted = self._queue(text, search)
-            current = next(staged, None)
+        staged = self._stage(texts, options, search)
+        following = next(staged, None)
+        while current := following:
+            queued = self._queue(current, search) if isinstance(current, DeviceText) else current
+            following = next(staged, None)
             if meanwhile:
                 meanwhile()
                 meanwhile = None
-            counted.done.synchronize()
-            result.collect()
-            summary = counted.summary()
-            result.work.add(summary)
-            result.ids[place], offsets = self._writer.write(counted, summary, options)
-            result.in_flight = text.source, offsets
-            self._stager.finished(self._bench.stream.record())
+            if isinstance(queued, Counted):
+                work.add(self._write(queued, options, result))
+            else:
+                self._encode_on_host(queued, options, result)
+                work.host_stretches += 1
         if meanwhile:
             meanwhile()
+        return work
 
     def _stage(
-        self, texts: TextBatch, options: EncodeOptions, search: Search, result: _Result
-    ) -> Iterator[tuple[int, DeviceText]]:
-        """Starts each sub-batch's copy when it is asked for. The host does those too long."""
+        self, texts: TextBatch, options: EncodeOptions, search: Search
+    ) -> Iterator[DeviceText | SubBatch]:
+        """Starts each sub-batch's copy when it is asked for, unless it is too long for that."""
         self._stager.restart()
-        for place, source in enumerate(plan(texts, options, self._tables, self._host, self.limits)):
-            if source.size <= self.limits.stretch_bytes:
-                yield place, self._stager.stage(source, search.modes, options)
-                continue
-            body = self._host.encode_prepared(source.texts.data, bool(source.rewritten[0]), options)
-            prefix = np.array(options.prefix if source.opens else (), np.int32)
-            suffix = np.array(options.suffix if source.closes else (), np.int32)
-            result.ids[place] = self._bench.stream.to_device(np.concatenate([prefix, body, suffix]))
-            result.add_lengths(source, len(result.ids[place]))
-            result.work.host_stretches += 1
+        for source in plan(texts, options, self._tables, self._host, self.limits):
+            fits = source.size <= self.limits.stretch_bytes
+            yield self._stager.stage(source, search.modes, options) if fits else source
 
     def _queue(self, text: DeviceText, search: Search) -> Counted:
         tallies = Tallies(self._bench, text, self.limits.bytes_per_claim)
@@ -169,16 +140,24 @@ class GpuBackend:
         self._solver.solve(text, pieces)
         return self._writer.count(text, pieces, tallies)
 
-    def _join(self, result: _Result) -> DeviceArray:
-        arrays = [result.ids[place] for place in sorted(result.ids)]
-        if len(arrays) == 1:
-            return arrays[0]
-        stream = self._bench.stream
-        joined, start = stream.allocate(sum(map(len, arrays)), np.int32), 0
-        for array in arrays:
-            stream.copy(joined[start : start + len(array)], array)
-            start += len(array)
-        return joined
+    def _write(self, counted: Counted, options: EncodeOptions, result: GrowingResult) -> Summary:
+        counted.done.synchronize()
+        result.collect_offsets()
+        summary = counted.summary()
+        offsets = self._writer.write(counted, summary, options, result.extend)
+        result.expect_offsets(counted.text.source, offsets)
+        self._stager.finished(self._bench.stream.record())
+        return summary
+
+    def _encode_on_host(
+        self, source: SubBatch, options: EncodeOptions, result: GrowingResult
+    ) -> None:
+        body = self._host.encode_prepared(source.texts.data, bool(source.rewritten[0]), options)
+        prefix = np.array(options.prefix if source.opens else (), np.int32)
+        suffix = np.array(options.suffix if source.closes else (), np.int32)
+        ids = np.concatenate([prefix, body, suffix])
+        self._bench.stream.upload(result.extend(source, len(ids)), ids)
+        result.add_lengths(source, len(ids))
 
     def _recover(self, error: BaseException) -> None:
         """Let queued work finish, or the next call would overwrite buffers that it still reads."""

@@ -1,13 +1,15 @@
 """The start-up probe: a small batch that reaches every kernel, compared with the CPU's ids."""
 
+import dataclasses
 import itertools
 import random
 
 import numpy as np
 
-from gputok.backends.base import Backend, Host
+from gputok.backends.base import Host
 from gputok.backends.gpu.added_tokens import spellings
 from gputok.backends.gpu.geometry import THREAD_PIECE_BYTES, TILE_BYTES, WARP_PIECE_BYTES
+from gputok.backends.gpu.pipeline import GpuBackend
 from gputok.batch import TextBatch
 from gputok.compiler.tables import Tables
 from gputok.definition import EncodeOptions
@@ -21,6 +23,8 @@ _SENTENCES = (
 )
 _SAMPLED_TOKENS = 200
 _SAMPLED_ADDED_TOKENS = 16
+_LONG_RUNS = 2  # the last documents
+_SMALL_SUB_BATCH_BYTES = 1024
 
 
 def probe_documents(tables: Tables) -> list[str]:
@@ -46,7 +50,6 @@ def probe_documents(tables: Tables) -> list[str]:
         # The state in such runs depends on their far end, so tiles guess wrong and are mended.
         "x" + "1234567" * (TILE_BYTES // 3),
         "\n" + " " * (TILE_BYTES + 50) + "\nx",
-        "",
     ]
 
 
@@ -58,22 +61,30 @@ def _sample_tokens(tables: Tables, chance: random.Random) -> list[str]:
     return [data[offsets[i] : offsets[i + 1]].tobytes().decode(errors="ignore") for i in ids]
 
 
-def run_probe(backend: Backend, tables: Tables, host: Host) -> None:
-    """Raises MismatchError unless the device and the host agree."""
+def run_probe(backend: GpuBackend, tables: Tables, host: Host) -> None:
+    """Raises MismatchError unless the device and the host agree. Nothing else may use `backend`."""
     documents = probe_documents(tables)
     everything = EncodeOptions(frozenset(tables.added.ids.tolist()), prefix=(0,), suffix=(1, 0))
-    # The last long runs cost the most, and options change nothing about them.
-    for options, texts in ((everything, documents), (EncodeOptions(), documents[:-3])):
-        batch = TextBatch.of(texts)
-        found = backend.encode(batch, options)
-        expected = host.encode(batch, options).tolist()
-        for document, (ours, theirs) in enumerate(zip(found.tolist(), expected, strict=True)):
-            for token, (one, other) in enumerate(itertools.zip_longest(ours, theirs)):
-                if one != other:
-                    raise MismatchError(
-                        f'The "{found.backend}" backend failed its start-up probe: token {token} '
-                        f"of built-in document {document} is {one}, and the CPU gives {other}. "
-                        'Use device="cpu", and report this with the output of `gputok doctor`.',
-                        document=document,
-                        token=token,
-                    )
+    _compare(backend, host, documents, everything)
+    # Small sub-batches bring in the second pair of buffers, and the events between the streams.
+    limits = backend.limits
+    backend.limits = dataclasses.replace(limits, sub_batch_bytes=_SMALL_SUB_BATCH_BYTES)
+    try:
+        _compare(backend, host, documents[:-_LONG_RUNS], EncodeOptions())
+    finally:
+        backend.limits = limits
+
+
+def _compare(backend: GpuBackend, host: Host, documents: list[str], options: EncodeOptions) -> None:
+    texts = TextBatch.of(documents)
+    found, expected = backend.encode(texts, options), host.encode(texts, options)
+    for document, (ours, theirs) in enumerate(zip(found.tolist(), expected.tolist(), strict=True)):
+        for token, (one, other) in enumerate(itertools.zip_longest(ours, theirs)):
+            if one != other:
+                raise MismatchError(
+                    f'The "{found.backend}" backend failed its start-up probe: token {token} of '
+                    f"built-in document {document} is {one}, and the CPU gives {other}. "
+                    'Use device="cpu", and report this with the output of `gputok doctor`.',
+                    document=document,
+                    token=token,
+                )

@@ -1,0 +1,132 @@
+"""Look-up, the set of distinct misses, and merging."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from gputok.backends.gpu.geometry import (
+    KIND_SHIFT,
+    THREAD_PIECE_BYTES,
+    TILE_BYTES,
+    WARP_PIECE_BYTES,
+)
+from gputok.backends.gpu.pieces import PieceFinder, Tallies
+from gputok.backends.gpu.planning import Limits, plan
+from gputok.backends.gpu.splitting import Splitter
+from gputok.backends.gpu.staging import Stager
+from gputok.backends.gpu.workbench import Workbench
+from gputok.batch import TextBatch
+from support import oracles, texts
+from support.devices import DEVICES, runtime_for
+from support.gpu import PLAIN, Rig, custom_rig, encode, orders, rig
+from support.oracles import byte_level, spelled
+
+on_devices = pytest.mark.parametrize("device", DEVICES)
+BYTES = byte_level(use_regex=False)
+MISSED = 2  # kMissed in pieces.cuh
+
+
+def letters(seed: int, length: int, alphabet: str = "theinokrs") -> str:
+    return "".join(random.Random(seed).choices(alphabet, k=length))
+
+
+@on_devices
+def test_each_length_goes_to_a_thread_a_warp_or_the_host(device):
+    tokenizer = rig("tiny-gpt2")
+    short = range(7, THREAD_PIECE_BYTES + 1)
+    middle = [THREAD_PIECE_BYTES + 1, 31, 32, 33, 64, 65, WARP_PIECE_BYTES - 1, WARP_PIECE_BYTES]
+    long = [WARP_PIECE_BYTES + 1, 3 * TILE_BYTES, 1500]
+    for seed in orders(device):
+        documents = [letters(seed + length, length) for length in (*short, *middle, *long)]
+        random.Random(seed).shuffle(documents)
+        backend = tokenizer.backend(device, seed)
+        tokenizer.check(backend, documents, tokenizer.everything, large=True)
+        work = backend.last_work
+        assert (work.thread_pieces, work.warp_pieces) == (len(short), len(middle))
+        assert work.host_pieces == len(long)
+
+
+@on_devices
+def test_each_distinct_miss_is_merged_once(device):
+    tokenizer = rig("tiny-gpt2")
+    words = [letters(seed, 9 + seed) for seed in range(40)]
+    words += [word[:-1] + "x" for word in words]  # only the last byte tells these apart
+    for seed in orders(device):
+        backend = tokenizer.backend(device, seed)
+        chosen = words + random.Random(seed).choices(words, k=500)
+        tokenizer.check(backend, ["".join(f" {word}" for word in chosen)], large=True)
+        assert backend.last_work.thread_pieces + backend.last_work.warp_pieces == len(words)
+
+
+@on_devices
+@pytest.mark.parametrize("bytes_per_claim", [100, 10**9])
+def test_a_full_table_of_misses_costs_only_repeated_merges(device, bytes_per_claim):
+    tokenizer = rig("tiny-gpt2")
+    words = [letters(seed, 8 + seed % 20) for seed in range(300)]
+    for seed in orders(device):
+        backend = tokenizer.backend(device, seed, bytes_per_claim=bytes_per_claim)
+        tokenizer.check(backend, [" " + " ".join(words * 2)], large=True)
+        assert backend.last_work.thread_pieces + backend.last_work.warp_pieces > len(words)
+
+
+@on_devices
+def test_every_byte_is_a_miss_of_its_own(device):
+    tokenizer = custom_rig([oracles.split("."), BYTES], without=b"xy")
+    backend = tokenizer.backend(device, bytes_per_claim=10**9)
+    assert encode(backend, ["xy" * TILE_BYTES, "a"]) == [[], encode(backend, ["a"])[0]]
+
+
+@on_devices
+@pytest.mark.parametrize(
+    "model", [{}, {"unk_token": "<unk>"}, {"unk_token": "<unk>", "fuse_unk": True}]
+)
+def test_bytes_without_a_token(device, model):
+    tokenizer = custom_rig([BYTES], without=b"z\xa9", extra_tokens=["<unk>"], **model)
+    lengths = [*range(1, 40), 63, 64, 65, 200, WARP_PIECE_BYTES + 1]
+    documents = [letters(length, length, "thezzé") for length in lengths]
+    documents += ["z" * length for length in (1, 2, 24, 100, 2000)]
+    tokenizer.check(tokenizer.backend(device), documents)
+
+
+@on_devices
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_pieces_that_spell_a_token_which_merging_does_not_reach(device, ignore_merges):
+    words = [letters(length, length, "thek") for length in (2, 3, 4, 5, 8, 15, 16, 24, 25, 300)]
+    extra = [spelled(word.encode()) for word in words]
+    tokenizer = custom_rig([BYTES], extra_tokens=extra, ignore_merges=ignore_merges)
+    backend = tokenizer.backend(device)
+    tokenizer.check(backend, [*words, *(word + "\0" for word in words)])
+    assert all(len(ids) == 1 for ids in encode(backend, words)) == ignore_merges
+
+
+@on_devices
+def test_merges_go_one_at_a_time_and_leftmost_first(device):
+    ranks = oracles.ranks_of([]) | {b"aba": 256, b"ab": 257, b"aa": 258, b"aaaa": 259, b"bb": 260}
+    tokenizer = Rig(oracles.TiktokenCase(ranks, r"\S+").definition)
+    documents = texts.over_alphabet(0, 150, "ab", longest=70) + ["a" * n for n in range(70)]
+    tokenizer.check(tokenizer.backend(device), documents)
+
+
+@on_devices
+def test_splitting_and_finding_distinct_pieces_need_no_model(device):
+    tokenizer, runtime = rig("tiny-cl100k"), runtime_for(device)
+    documents = texts.nasty_texts(8, 120)
+    bench = Workbench(runtime)
+    splitter = Splitter(bench, tokenizer.tables)
+    search = splitter.added.search(frozenset())
+    (source,) = plan(TextBatch.of(documents), PLAIN, tokenizer.tables, tokenizer.host, Limits())
+    text = Stager(runtime, bench.module).stage(source, search.modes, PLAIN)
+    tallies = Tallies(bench, text, bytes_per_claim=2)
+    pieces = PieceFinder(bench, None).find(
+        text, splitter.split(text, search, clear=tallies.whole), tallies
+    )
+
+    firsts = Counter()
+    for tile, count in enumerate(bench.stream.read(pieces.piece_counts).tolist()):
+        entries = bench.stream.read(pieces.entries[tile * TILE_BYTES :][:count])
+        firsts.update((entries[entries >> KIND_SHIFT == MISSED] % (1 << KIND_SHIFT)).tolist())
+    lengths, raw = bench.stream.read(pieces.answers), text.host_bytes.tobytes()
+    found = {raw[start : start + int(lengths[start])]: count for start, count in firsts.items()}
+    segments = (tokenizer.reference.segments(document, PLAIN) for document in documents)
+    assert found == Counter(piece for pieces in segments for piece in pieces)

@@ -1,0 +1,54 @@
+"""The start-up probe reaches every kernel, and catches a device that gives a wrong id."""
+
+import dataclasses
+
+import pytest
+
+from gputok.backends.gpu import open_backend
+from gputok.backends.gpu.pipeline import GpuBackend
+from gputok.backends.gpu.probe import probe_documents, run_probe
+from gputok.errors import MismatchError
+from support import oracles
+from support.devices import DEVICES, runtime_for
+from support.gpu import encode, rig
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", oracles.SYNTHETIC)
+def test_a_sound_device_passes(device, name):
+    tokenizer = rig(name)
+    backend = open_backend(device, tokenizer.tables, tokenizer.host)
+    assert backend.runtime.name == device
+    tokenizer.check(backend, ["and then it works"])
+
+
+def test_the_probe_reaches_every_kernel_and_every_way_of_merging():
+    tokenizer = rig("tiny-cl100k")
+    backend = tokenizer.backend("emulator")
+    backend.runtime.take_counters()
+    run_probe(backend, tokenizer.tables, tokenizer.host)
+    kernels = backend.runtime.take_counters().kernels
+    ran = {name for name, counters in kernels.items() if counters.work}
+    assert ran == backend._bench.module.kernels.keys() - {"split_large_stage"}
+    assert kernels["mend_seams"].hottest_atomic > 0  # some tile had to run again
+
+    encode(backend, probe_documents(tokenizer.tables))
+    work = backend.last_work
+    assert min(work.thread_pieces, work.warp_pieces, work.host_pieces) > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("damaged", ["merged", "byte_symbols", "added"])
+def test_a_wrong_id_is_caught(device, damaged):
+    tokenizer = rig("tiny-gpt2")
+    tables = tokenizer.tables
+    if damaged == "added":
+        changes = {"added": dataclasses.replace(tables.added, ids=tables.added.ids - 1)}
+    else:
+        wrong = getattr(tables.vocabulary, damaged) ^ 1
+        changes = {"vocabulary": dataclasses.replace(tables.vocabulary, **{damaged: wrong})}
+    wrong_tables = dataclasses.replace(tables, **changes)
+    backend = GpuBackend(runtime_for(device), wrong_tables, tokenizer.host)
+    with pytest.raises(MismatchError, match=r"start-up probe: token \d+ of built-in") as caught:
+        run_probe(backend, tables, tokenizer.host)
+    assert caught.value.document is not None
