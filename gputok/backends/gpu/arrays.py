@@ -35,6 +35,8 @@ class _Array:
 
     def __getitem__(self, span: slice) -> Self:
         """A view. A range that does not fit is an error, where NumPy would clip it."""
+        if not isinstance(span, slice):
+            raise TypeError(f"The host cannot read an element of {self!r} in place.")
         start = 0 if span.start is None else int(span.start)
         stop = self.size if span.stop is None else int(span.stop)
         if span.step is not None or not 0 <= start <= stop <= self.size:

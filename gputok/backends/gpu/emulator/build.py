@@ -16,7 +16,8 @@ _COMMON_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-plt", 
 _ENGINE_FLAGS = ("-std=c++20", "-O2", "-fcf-protection=none")
 _KERNEL_FLAGS = (
     "-std=c++17",
-    "-g1",  # lines for faults
+    "-gdwarf-4",  # lines for faults; addr2line misreads the first file name of version 5
+    "-g1",
     "-O1",
     "-fno-tree-loop-im",  # it hoists loads out of their conditions, which would look like races
     "-fno-tree-sra",  # it narrows a wide load to the members that are used

@@ -1,0 +1,252 @@
+"""The CUDA runtime, against a fake driver under the installed torch and CuPy.
+
+Tensors are real ones on the CPU. What needs a GPU is replaced by a fake that accepts only the
+arguments that the real function does, and notes the device and the stream that were selected.
+"""
+
+import contextlib
+import ctypes
+import inspect
+import re
+import struct
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from gputok.backends.base import DeviceLostError, DeviceMemoryError
+from gputok.backends.gpu.sources import TritonKernel, triton_kernel
+from gputok.errors import DeviceError
+
+PLANTED = Path(__file__).parent / "planted"
+GPU = 3
+DEFAULT_STREAM = 0
+
+
+def signed_like(real, fake):
+    """`fake`, refusing what `real` would. Cython keeps its signatures in docstrings."""
+    try:
+        signature = inspect.signature(real)
+    except ValueError:
+        text = re.match(r"[\w.]+\((.*)\)", real.__doc__)[1]
+        signature = inspect.signature(eval(f"lambda {re.sub(r'(str|tuple|bool) ', '', text)}: 0"))
+
+    def checked(*arguments, **keywords):
+        signature.bind(*arguments, **keywords)
+        return fake(*arguments, **keywords)
+
+    return checked
+
+
+class Driver:
+    """Patches torch and CuPy, and logs each piece of work with its stream."""
+
+    def __init__(self, patch):
+        import cupy
+        import torch
+
+        self.torch, self.cupy = torch, cupy
+        self.log = []
+        self.selected = {"device": 0, "torch": DEFAULT_STREAM, "cupy": None}
+        self.failure, self.ruined = None, False
+        self.properties = SimpleNamespace(name="Fake", major=9, multi_processor_count=132)
+        self._streams = iter(range(100, 200))
+        self._stream_class, self._event_class = torch.cuda.Stream, torch.cuda.Event
+        self._empty = torch.empty
+        default = self._stream(DEFAULT_STREAM)
+        for name, fake in {
+            "device": lambda index: self._select("device", index),
+            "stream": lambda stream: self._select("torch", stream.cuda_stream),
+            "current_device": lambda: self.selected["device"],
+            "current_stream": lambda index: default,
+            "Stream": lambda index: self._stream(next(self._streams)),
+            "get_device_properties": lambda index: self.properties,
+            "is_initialized": lambda: True,
+            "synchronize": self._synchronize,
+        }.items():
+            patch.setattr(torch.cuda, name, signed_like(getattr(torch.cuda, name), fake))
+        patch.setattr(torch, "empty", self._allocate)
+        for method in ("copy_", "fill_"):
+            patch.setattr(torch.Tensor, method, self._logged(getattr(torch.Tensor, method)))
+        patch.setattr(
+            torch.Tensor, "record_stream", lambda _, s: self.log.append(("hold", s.cuda_stream))
+        )
+        self._raw_module, self._from_external = cupy.RawModule, cupy.cuda.Stream.from_external
+        patch.setattr(cupy, "RawModule", signed_like(cupy.RawModule, self._compile))
+        patch.setattr(cupy.cuda, "Stream", SimpleNamespace(from_external=self._wrap))
+
+    def _work(self, name, stream, *details):
+        assert self.selected["device"] == GPU
+        if self.failure:
+            raise self.failure
+        self.log.append((name, stream, *details))
+
+    @contextlib.contextmanager
+    def _select(self, what, value):
+        with mock.patch.dict(self.selected, {} if value is None else {what: value}):
+            yield
+
+    def _synchronize(self, index):
+        if self.ruined:
+            raise self.failure
+
+    def _stream(self, handle):
+        stream = mock.create_autospec(self._stream_class, instance=True, cuda_stream=handle)
+        stream.__cuda_stream__ = lambda: self._stream_class.__cuda_stream__(stream)
+        event = mock.create_autospec(self._event_class, instance=True, handle=handle)
+        event.synchronize.side_effect = lambda: self._work("host waits", handle)
+        stream.record_event.return_value = event
+        stream.wait_event.side_effect = lambda other: self._work("wait", handle, other.handle)
+        return stream
+
+    def _wrap(self, stream):
+        real = self._from_external(stream)
+        wrapper = mock.MagicMock(spec=type(real))
+        wrapper.__enter__.side_effect = lambda: self.selected.update(cupy=real.ptr)
+        wrapper.__exit__.side_effect = lambda *_: self.selected.update(cupy=None)
+        return wrapper
+
+    def _allocate(self, size, *, dtype, device, pin_memory=False):
+        assert self.torch.device(device) == self.torch.device(
+            "cpu" if pin_memory else f"cuda:{GPU}"
+        )
+        self._work("pin" if pin_memory else "allocate", self.selected["torch"])
+        return self._empty(size, dtype=dtype)
+
+    def _logged(self, method):
+        def logged(tensor, value, **keywords):
+            self._work(method.__name__, self.selected["torch"], *keywords.values())
+            return method(tensor, value, **keywords)
+
+        return logged
+
+    def _compile(self, *, code, options):
+        assert "#include" not in code
+        assert isinstance(options, tuple)
+        self._work("compile", None)
+        get_function = signed_like(self._raw_module.get_function, lambda _, name: self._launch)
+        return type("RawModule", (), {"get_function": get_function})()
+
+    def _launch(self, grid, block, args):
+        """Reads each argument as CuPy does, through its own wrapper for a value in an array."""
+        assert all(isinstance(part, tuple) for part in (grid, block, args))
+        values = []
+        for array in args:
+            assert array.size == 1
+            wrapper = self.cupy.cuda.function.CNumpyArray(array)
+            memory = ctypes.string_at(id(wrapper), type(wrapper).__basicsize__)
+            assert struct.pack("P", array.ctypes.data) in memory
+            values.append(array.tobytes())
+        self._work("launch", self.selected["cupy"], grid, block, values)
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    return Driver(monkeypatch)
+
+
+@pytest.fixture
+def runtime(driver):
+    from gputok.backends.gpu.cuda_runtime import CudaRuntime
+
+    return CudaRuntime(GPU)
+
+
+def test_the_device_is_described_and_an_old_one_refused(driver, runtime):
+    assert (runtime.name, runtime.index, runtime.multiprocessors) == ("cuda", GPU, 132)
+    assert type(runtime)(None).index == driver.selected["device"] == 0
+    driver.properties.major = 7
+    with pytest.raises(DeviceError, match="Fake is too old"):
+        type(runtime)(GPU)
+
+
+@pytest.mark.filterwarnings("error")
+def test_copies_run_on_their_stream_and_only_pinned_ones_return_early(driver, runtime):
+    side = runtime.new_stream()
+    with driver.torch.inference_mode():
+        pinned = runtime.pinned(4, np.uint32)
+        array = side.to_device(np.frombuffer(bytes(24), np.uint32))
+    pinned.numpy()[:] = [1, 2, 3, 4]
+    side.upload(array[2:], pinned)
+    side.fill(array[3:4], 2**32 - 2)
+    side.download(pinned[:2], array[3:5])
+    assert side.read(array).tolist() == [0, 0, 1, 2**32 - 2, 3, 4]
+    side.synchronize()
+    assert pinned.numpy().tolist() == [2**32 - 2, 3, 3, 4]
+    assert driver.log == [
+        ("pin", DEFAULT_STREAM),
+        ("allocate", 100),
+        ("copy_", 100, False),
+        ("copy_", 100, True),
+        ("fill_", 100),
+        ("copy_", 100, True),
+        ("copy_", 100, False),
+        ("host waits", 100),
+    ]
+
+
+def test_a_launch_passes_each_argument_at_its_own_width_and_holds_its_arrays(driver, runtime):
+    module, side = runtime.load(PLANTED / "right.cu"), runtime.new_stream()
+    array = runtime.current_stream().allocate(8, np.uint32)
+    driver.log.clear()
+    for _ in range(2):
+        side.launch(module["add_one"], 2, 32, array[1:], None, 7)
+    launch = (
+        "launch",
+        100,
+        (2,),
+        (32,),
+        [struct.pack("P", array.address + 4), bytes(8), b"\7\0\0\0"],
+    )
+    assert driver.log == [("hold", 100), launch, launch]
+    assert driver.selected == {"device": 0, "torch": DEFAULT_STREAM, "cupy": None}
+
+
+def test_triton_gets_typed_tensors_on_the_current_stream(driver, runtime, monkeypatch):
+    def launch(values, size, factor, **constants):
+        tensor = values.data_ptr(), values.dtype
+        driver._work("triton", driver.selected["torch"], *tensor, size, factor, constants)
+
+    monkeypatch.setattr(TritonKernel, "function", lambda _: {(5,): launch})
+    side, array = runtime.new_stream(), runtime.current_stream().allocate(8, np.uint32)
+    kernel = triton_kernel(PLANTED / "triton_kernels.py", "scale")
+    side.launch_triton(kernel, 5, array[2:], 6, 3, BLOCK=16, num_warps=2)
+    assert driver.log[1:] == [
+        ("hold", 100),
+        (
+            "triton",
+            100,
+            array.address + 8,
+            driver.torch.uint32,
+            6,
+            3,
+            {"BLOCK": 16, "num_warps": 2},
+        ),
+    ]
+
+
+def test_a_tensor_makes_the_current_stream_wait_and_is_held_for_it(driver, runtime):
+    side = runtime.new_stream()
+    array = side.to_device(np.arange(4, dtype=np.int32))
+    driver.log.clear()
+    tensor = runtime.tensor(array[1:], side.record())
+    assert (tensor.tolist(), tensor.data_ptr()) == ([1, 2, 3], array.address + 4)
+    assert driver.log == [("wait", DEFAULT_STREAM, 100), ("hold", DEFAULT_STREAM)]
+    assert runtime.tensor(side.allocate(0, np.int32), side.record()).tolist() == []
+
+
+def test_errors_say_whether_the_device_is_still_usable(driver, runtime):
+    torch, stream = driver.torch, runtime.current_stream()
+    for failure, ruined, expected in [
+        (torch.OutOfMemoryError("Tried to allocate 8 GiB"), False, DeviceMemoryError),
+        (driver.cupy.cuda.runtime.CUDARuntimeError(2), False, DeviceMemoryError),
+        (RuntimeError("Failed to find C compiler"), False, DeviceError),
+        (torch.AcceleratorError("an illegal memory access was encountered"), True, DeviceLostError),
+    ]:
+        driver.failure, driver.ruined = failure, ruined
+        for call in (stream.synchronize, lambda: runtime.load(PLANTED / "right.cu")):
+            with pytest.raises(DeviceError, match=re.escape(str(failure))) as caught:
+                call()
+            assert type(caught.value) is expected
