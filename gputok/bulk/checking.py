@@ -1,0 +1,184 @@
+"""Checks ids: one backend's against another's, and a finished folder against its inputs."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok import formats, native
+from gputok.bulk import manifest, pipeline
+from gputok.bulk.dataset import Ragged, TokenDataset
+from gputok.bulk.folder import FileEntry, Folder
+from gputok.bulk.job import Options
+from gputok.bulk.manifest import Record
+from gputok.bulk.parts import split_masks
+from gputok.corpus import Corpus, Documents, Unit
+from gputok.corpus.corpus import BATCH_SIZE
+from gputok.corpus.options import ReadOptions
+from gputok.corpus.sources import Source
+from gputok.definition import Definition
+from gputok.errors import GputokError, InputError, MismatchError
+from gputok.tokenizer import Tokenizer
+
+T = TypeVar("T")
+_PLACES = 16  # a sample comes from up to this many places
+_CONTEXT = 4  # tokens shown on each side of a difference
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` items, evenly spaced from the first to the last."""
+    if len(items) <= count:
+        return list(items)
+    return [items[(len(items) - 1) * step // (count - 1)] for step in range(count)]
+
+
+def _head(corpus: Corpus, units: Sequence[Unit], size: int | None) -> Iterator[Documents]:
+    """The first documents of some units, until they come to `size` bytes."""
+    for documents in corpus._batches(units, min(max(size or BATCH_SIZE, 4096), BATCH_SIZE)):
+        if len(documents):
+            yield documents
+        if size is not None and (size := size - len(documents.texts.data)) <= 0:
+            return
+
+
+def sample(corpus: Corpus, size: int | None) -> Iterator[Documents]:
+    """About `size` bytes of whole documents from all over the corpus, or all of it for None."""
+    if size is None or not corpus._repeatable:
+        yield from _head(corpus, corpus._units(), size)
+        return
+    units = corpus._units(max(size // _PLACES, (corpus._size or 0) // 4096, 4096))
+    count = min(_PLACES, len(units))
+    for step in range(count):
+        stretch = units[len(units) * step // count : len(units) * (step + 1) // count]
+        taken = list(_head(corpus, stretch, size // (count - step)))
+        yield from taken
+        size = max(count, size - sum(len(documents.texts.data) for documents in taken))
+
+
+def _show(tokenizer: Tokenizer, ids: NDArray[Any], at: int) -> str:
+    def token(id: int) -> str:
+        try:
+            return f"{id} {tokenizer.id_to_bytes(id).decode(errors='backslashreplace')!r}"
+        except GputokError:
+            return f"{id} (no such token)"
+
+    shown = ids[max(0, at - _CONTEXT) : at + _CONTEXT + 1].tolist()
+    return ", ".join(map(token, shown)) + (", the end" if at + _CONTEXT >= len(ids) else "")
+
+
+def compare(tokenizer: Tokenizer, sides: Mapping[str, Ragged], place: Callable[[int], str]) -> None:
+    """Raises MismatchError at the first document on which the two sides differ."""
+    (ids, offsets), (other_ids, other_offsets) = sides.values()
+    if np.array_equal(offsets, other_offsets) and np.array_equal(ids, other_ids):
+        return
+    for index in range(len(offsets) - 1):
+        one, other = (ids[edges[index] : edges[index + 1]] for ids, edges in sides.values())
+        if not np.array_equal(one, other):
+            common = min(len(one), len(other))
+            at = int(np.append(one[:common] != other[:common], True).argmax())
+            lines = [
+                f"  {name}: {_show(tokenizer, document, at)}"
+                for name, document in zip(sides, (one, other), strict=True)
+            ]
+            head = f"{place(index)}: the ids first differ at token {at}."
+            raise MismatchError("\n".join([head, *lines]), document=index, token=at)
+
+
+@dataclass
+class FolderReport:
+    files: int = 0
+    file_bytes: int = 0
+    documents: int = 0  # that were encoded again
+    tokens: int = 0
+    unchecked: list[str] = field(default_factory=list)  # why some inputs could not be read again
+
+
+def stored_definition(folder: Folder, record: Record) -> Definition:
+    entry = next(file for file in record["files"] if file["role"] == "tokenizer")
+    return formats.loads(b"".join(folder.chunks(entry)))
+
+
+def check_files(folder: Folder, record: Record, advance: Callable[[int, int], None]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def check(entry: FileEntry) -> str | None:
+        try:
+            for chunk in folder.chunks(entry):
+                advance(len(chunk), 0)
+        except InputError as error:
+            return str(error)
+        return None
+
+    pool = ThreadPoolExecutor(min(16, native.default_threads()))
+    try:
+        problems = [problem for problem in pool.map(check, manifest.files_of(record)) if problem]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if problems:
+        more = [f"And {len(problems) - 10:,} more."] if len(problems) > 10 else []
+        remedy = "Delete what is damaged and run the command that made it again: it will resume."
+        raise InputError("\n".join([*problems[:10], *more, remedy]))
+
+
+def _why_unreadable(source: Source) -> str | None:
+    if source.stamp is None or source.path == "<dataset>":
+        return f"{source.name} cannot be read again"
+    try:
+        return f"{source.name} has changed" if source.changed() else None
+    except InputError as error:
+        return str(error).rstrip(".")
+
+
+def check_ids(
+    folder: Folder, record: Record, tokenizer: Tokenizer, size: int | None
+) -> FolderReport:
+    """Encodes the start of some parts again, or with no `size` all of every part."""
+    options, files = Options(**record["options"]), manifest.files_of(record)
+    reading = ReadOptions(**record["reading"] | {"keep": ()})
+    sources = [Source(item["path"], item["size"], item["stamp"]) for item in record["inputs"]]
+    corpus = Corpus._of(sources, reading)
+    data = {split: TokenDataset(folder.path, split=split) for split in options.splits}
+    report = FolderReport(len(files), sum(file["size"] for file in files))
+    counts = (Counter({s: v["documents"] for s, v in p["splits"].items()}) for p in record["parts"])
+    parts = list(
+        zip(record["parts"], itertools.accumulate(counts, initial=Counter()), strict=False)
+    )
+    chosen = parts if size is None else spread(parts, _PLACES)
+    for part, firsts in chosen:
+        units = [Unit(source, start, stop, 0) for source, start, stop in part["units"]]
+        reason = next(filter(None, (_why_unreadable(sources[unit.source]) for unit in units)), None)
+        if reason:
+            report.unchecked += [] if reason in report.unchecked else [reason]
+            continue
+        for documents in _head(corpus, units, size and size // len(chosen)):
+            tokens = pipeline.encode(tokenizer, documents, options.encoding)
+            ids, lengths = tokens.numpy()[0], tokens.lengths
+            for split, mask in split_masks(documents.texts, options).items():
+                if count := int(mask.sum()):
+                    again = ids[np.repeat(mask, lengths)], np.append(0, np.cumsum(lengths[mask]))
+                    _compare_stored(tokenizer, data[split], firsts[split], again, documents, mask)
+                    firsts[split] += count
+            report.documents += len(documents)
+            report.tokens += len(ids)
+    return report
+
+
+def _compare_stored(
+    tokenizer: Tokenizer,
+    data: TokenDataset,
+    first: int,
+    again: Ragged,
+    documents: Documents,
+    mask: NDArray[np.bool_],
+) -> None:
+    indices = np.flatnonzero(mask)
+    if first + len(indices) > len(data):
+        raise MismatchError(
+            f"{documents.place(0)}: the inputs have more documents than the folder."
+        )
+    sides = {"stored": data._read(first, first + len(indices)), "encoded again": again}
+    compare(tokenizer, sides, lambda index: documents.place(int(indices[index])))

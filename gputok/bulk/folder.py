@@ -1,0 +1,287 @@
+"""An output folder, local or remote, in which a file appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, TypedDict
+
+import numpy as np
+import xxhash
+
+from gputok.corpus.sources import WORK_FOLDER, explained, file_system, is_url, local_or_url
+from gputok.errors import InputError
+
+CHUNK = 8 << 20
+# These show an object only once its upload is complete, and renaming there would copy it.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "r2", "hf"}
+
+
+class FileEntry(TypedDict):
+    role: str
+    path: str
+    size: int
+    checksum: str
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+class Folder:
+    """Names are relative to the folder, with forward slashes."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.run = "run"  # starts the names of this run's temporary files
+
+    def locate(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(self.locate(name), "rb")
+
+    def list(self, name: str = "") -> set[str]:
+        with explained("list", self.locate(name)), contextlib.suppress(FileNotFoundError):
+            return set(os.listdir(self.locate(name)))
+        return set()
+
+    def size(self, name: str) -> int | None:
+        with explained("read", self.locate(name)), contextlib.suppress(FileNotFoundError):
+            return os.path.getsize(self.locate(name))
+        return None
+
+    def read(self, name: str) -> bytes | None:
+        with (
+            explained("read", self.locate(name)),
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            self.open(name) as file,
+        ):
+            return file.read()
+        return None
+
+    def chunks(self, entry: FileEntry) -> Iterator[bytes]:
+        """A file's bytes. After the last of them, an error if they are not those recorded."""
+        digest, path = xxhash.xxh3_64(), self.locate(entry["path"])
+        with explained("read", path), self.open(entry["path"]) as file:
+            while chunk := file.read(CHUNK):
+                digest.update(chunk)
+                yield chunk
+        if digest.hexdigest() != entry["checksum"]:
+            raise InputError(f"{path} is damaged: its checksum is not the one recorded.")
+
+    def array(self, name: str, dtype: Any, offset: int, count: int) -> Any:
+        """Numbers in a file, which are read only when they are sliced."""
+        if not count:
+            return np.empty(0, dtype)
+        with explained("read", self.locate(name)):
+            return np.memmap(self.locate(name), dtype, "r", offset, count).view(np.ndarray)
+
+    def write(self, name: str, data: bytes, *, replace: bool = True) -> None:
+        with contextlib.closing(NewFile(self, name, "")) as file:
+            file.write(data)
+            file.commit(replace=replace)
+
+    def remove(self, name: str) -> None:
+        with explained("remove", self.locate(name)), contextlib.suppress(FileNotFoundError):
+            os.remove(self.locate(name))
+
+    def make_work_folder(self) -> None:
+        with explained("write to", self.path):
+            os.makedirs(self.locate(WORK_FOLDER), exist_ok=True)
+
+    def remove_work_folder(self) -> None:
+        shutil.rmtree(self.locate(WORK_FOLDER), ignore_errors=True)
+
+    def scratch(self) -> str:
+        """A local folder for files that are still being written."""
+        return self.locate(WORK_FOLDER)
+
+    def publish(self, file: IO[bytes], name: str, *, replace: bool) -> None:
+        os.fsync(file.fileno())
+        target = self.locate(name)
+        parent = os.path.dirname(target)
+        if not name.startswith(WORK_FOLDER):
+            os.makedirs(parent, exist_ok=True)
+        if replace:
+            os.replace(file.name, target)
+        else:
+            try:
+                os.link(file.name, target)
+            except OSError:  # it exists, or this file system has no links
+                if not os.path.exists(target):
+                    os.replace(file.name, target)
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            descriptor = os.open(parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    @contextlib.contextmanager
+    def lock(self, name: str, *, wait: bool = False) -> Iterator[bool]:
+        """Yields whether the lock is held: not every file system has them.
+
+        A lock only saves work. Runs that overlap write the same bytes, each file in one step.
+        """
+        with contextlib.ExitStack() as stack:
+            try:
+                import fcntl
+
+                file = stack.enter_context(open(self.locate(f"{WORK_FOLDER}/{name}.lock"), "ab"))
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                held = True
+            except BlockingIOError:
+                raise InputError(
+                    f"Another run is writing to {self.path}. Let it finish, or stop it and run "
+                    "this command again. To share the work, give each run its own --rank."
+                ) from None
+            except (ImportError, OSError):
+                held = False
+            yield held
+
+
+class RemoteFolder(Folder):
+    """Files are written to the local temporary folder, and uploaded when they are complete."""
+
+    def __init__(self, path: str, storage_options: Mapping[str, Any]) -> None:
+        super().__init__(path)
+        self._storage_options = dict(storage_options)
+
+    def _find(self, name: str) -> tuple[Any, str]:
+        return file_system(self.locate(name), self._storage_options)
+
+    def open(self, name: str) -> IO[bytes]:
+        system, path = self._find(name)
+        file: IO[bytes] = system.open(path, "rb", cache_type="none")
+        return file
+
+    def list(self, name: str = "") -> set[str]:
+        with explained("list", self.locate(name)), contextlib.suppress(FileNotFoundError):
+            system, path = self._find(name)
+            found = {entry.rstrip("/") for entry in system.ls(path, detail=False)}
+            return {entry.rpartition("/")[2] for entry in found - {path.rstrip("/")}}
+        return set()
+
+    def size(self, name: str) -> int | None:
+        with explained("read", self.locate(name)), contextlib.suppress(FileNotFoundError):
+            system, path = self._find(name)
+            return int(system.size(path))
+        return None
+
+    def array(self, name: str, dtype: Any, offset: int, count: int) -> Any:
+        return _RemoteArray(self, name, np.dtype(dtype), offset, count)
+
+    def remove(self, name: str) -> None:
+        with explained("remove", self.locate(name)), contextlib.suppress(FileNotFoundError):
+            system, path = self._find(name)
+            system.rm(path, recursive=name == WORK_FOLDER)
+
+    def make_work_folder(self) -> None:
+        pass  # `publish` makes folders where the store has any
+
+    def remove_work_folder(self) -> None:
+        with contextlib.suppress(InputError):
+            self.remove(WORK_FOLDER)
+
+    def scratch(self) -> str:
+        return tempfile.gettempdir()
+
+    def publish(self, file: IO[bytes], name: str, *, replace: bool) -> None:
+        system, path = self._find(name)
+        if not replace and system.exists(path):
+            return
+        if self.path.partition("://")[0] in _OBJECT_STORES:
+            with contextlib.suppress(FileExistsError):
+                system.put_file(file.name, path, **({} if replace else {"mode": "create"}))
+            return
+        _, staged = self._find(f"{WORK_FOLDER}/{os.path.basename(file.name)}")
+        for target in (staged, path):
+            system.makedirs(target.rpartition("/")[0], exist_ok=True)
+        system.put_file(file.name, staged)
+        system.mv(staged, path)
+
+    @contextlib.contextmanager
+    def lock(self, name: str, *, wait: bool = False) -> Iterator[bool]:
+        yield False
+
+
+class _RemoteArray:
+    def __init__(self, folder: RemoteFolder, name: str, dtype: Any, offset: int, count: int):
+        self._folder, self._name = folder, name
+        self._dtype, self._offset, self._count = dtype, offset, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, span: slice) -> Any:
+        start, stop, _ = span.indices(self._count)
+        if start >= stop:
+            return np.empty(0, self._dtype)
+        edges = (self._offset + at * self._dtype.itemsize for at in (start, stop))
+        with explained("read", self._folder.locate(self._name)):
+            system, path = self._folder._find(self._name)
+            data = system.cat_file(path, start=next(edges), end=next(edges))
+        return np.frombuffer(data, self._dtype)
+
+
+def open_folder(path: Any, storage_options: Mapping[str, Any] | None) -> Folder:
+    if not isinstance(path, str | os.PathLike) or path in ("", "-"):
+        raise InputError(f"The output must be a folder's path or URL, not {path!r:.60}.")
+    name = local_or_url(path)
+    if is_url(name):
+        return RemoteFolder(name, storage_options or {})
+    if os.path.exists(name) and not os.path.isdir(name):
+        raise InputError(f"{name} is a file, but the output is a folder. Name a folder.")
+    return Folder(name)
+
+
+class NewFile:
+    """A file being written under a name of its own. Closing it before `commit` deletes it."""
+
+    def __init__(self, folder: Folder, name: str, role: str) -> None:
+        self._folder, self._name, self._role = folder, name, role
+        self._digest = xxhash.xxh3_64()
+        self._size = self._queued = 0
+        self.closed = False
+        with self.writing():
+            path = os.path.join(folder.scratch(), f"{folder.run}.{uuid.uuid4().hex}.tmp")
+            self._file = open(path, "xb")  # noqa: SIM115
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            with explained("write", self._folder.locate(self._name)):
+                yield
+        except InputError as error:
+            remedy = "Finished parts are kept: put that right, and run the same command again."
+            raise InputError(f"{error} {remedy}") from error
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data)
+        with self.writing():
+            self._file.write(view)
+        self._digest.update(view)
+        self._size += view.nbytes
+        if self._size - self._queued >= CHUNK and hasattr(os, "posix_fadvise"):
+            # This starts the write to disk now, so that the sync at the end has little to wait for.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._queued, 0, os.POSIX_FADV_DONTNEED)
+            self._queued = self._size
+
+    def commit(self, *, replace: bool = True) -> FileEntry:
+        with self.writing():
+            self._file.flush()
+            self._folder.publish(self._file, self._name, replace=replace)
+        self.close()
+        digest = self._digest.hexdigest()
+        return {"role": self._role, "path": self._name, "size": self._size, "checksum": digest}
+
+    def close(self) -> None:
+        self.closed = True
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            os.remove(self._file.name)

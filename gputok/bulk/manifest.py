@@ -1,0 +1,91 @@
+"""The JSON files of an output folder. docs/manifest.md describes them."""
+
+import json
+from typing import Any, TypedDict
+
+from gputok.bulk.folder import FileEntry, Folder, checksum
+from gputok.corpus.sources import WORK_FOLDER
+from gputok.errors import InputError, UnsupportedError
+
+VERSION = 1
+MANIFEST = "manifest.json"
+SKIPPED_LOG = "skipped.log"
+JOB = f"{WORK_FOLDER}/job.json"
+_KIND = "gputok"
+
+Record = dict[str, Any]
+
+
+class Shard(TypedDict):
+    """The files that hold one run of documents."""
+
+    split: str
+    part: int | None  # None where several parts were joined
+    documents: int
+    tokens: int
+    files: list[FileEntry]
+
+
+def receipt_name(part: int) -> str:
+    return f"{WORK_FOLDER}/{part:05d}.receipt"
+
+
+def digest(record: Record) -> str:
+    return checksum(json.dumps(record, sort_keys=True, separators=(",", ":")).encode())
+
+
+def dumps(record: Record) -> bytes:
+    """One line for each input, part and shard keeps a large manifest small and easy to search."""
+    record = {"kind": _KIND, "version": VERSION, **record}
+    lines = []
+    for key, value in (record | {"checksum": digest(record)}).items():
+        if isinstance(value, list) and value:
+            rows = ",\n".join(f"    {json.dumps(row)}" for row in value)
+            lines.append(f'  "{key}": [\n{rows}\n  ]')
+        else:
+            lines.append(f'  "{key}": {json.dumps(value)}')
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def read(folder: Folder, name: str) -> Record | None:
+    """A file that `dumps` made, or None if there is no such file."""
+    data, path = folder.read(name), folder.locate(name)
+    if data is None:
+        return None
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or record.get("kind") != _KIND:
+        raise InputError(f"{path} is damaged, or gputok did not write it. Use another folder.")
+    if isinstance(record.get("version"), int) and record["version"] > VERSION:
+        raise UnsupportedError(
+            f"{path} has version {record['version']}, and this gputok reads up to {VERSION}. "
+            "Upgrade gputok."
+        )
+    if record.pop("checksum", None) != digest(record):
+        raise InputError(f"{path} was damaged or edited. Restore it, or encode to another folder.")
+    del record["kind"], record["version"]
+    return record
+
+
+def read_finished(folder: Folder) -> Record:
+    manifest = read(folder, MANIFEST)
+    if manifest is not None:
+        return manifest
+    job = read(folder, JOB)
+    if job is None:
+        raise InputError(f"{folder.path} has no {MANIFEST}. Name a folder that gputok encoded to.")
+    done = sum(name.endswith(".receipt") for name in folder.list(WORK_FOLDER))
+    raise InputError(
+        f"{folder.path} is unfinished: {done:,} of {len(job['parts']):,} parts are written. "
+        "Run the command that started it again."
+    )
+
+
+def files_of(manifest: Record) -> list[FileEntry]:
+    return [*(file for shard in manifest["shards"] for file in shard["files"]), *manifest["files"]]
+
+
+def is_present(folder: Folder, files: list[FileEntry]) -> bool:
+    return all(folder.size(file["path"]) == file["size"] for file in files)

@@ -1,0 +1,178 @@
+"""Encodes parts and puts their files in place. A part's receipt is written last."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from gputok.batch import TextBatch, TokenBatch
+from gputok.bulk import manifest, pipeline
+from gputok.bulk.folder import Folder, NewFile
+from gputok.bulk.job import Job, Options
+from gputok.bulk.layouts import Flat, Writer, open_writer
+from gputok.bulk.manifest import Record
+from gputok.corpus import Documents
+from gputok.corpus.sources import WORK_FOLDER
+from gputok.errors import InputError
+from gputok.tokenizer import Tokenizer
+
+# Called with the stored bytes read and the tokens written since the last call.
+Advance = Callable[[int, int], None]
+
+
+def split_masks(texts: TextBatch, options: Options) -> dict[str, NDArray[np.bool_]]:
+    """The text alone decides a document's split, so that its copies all land on one side."""
+    held_out = np.zeros(len(texts), bool)
+    if options.validation:
+        view, edges = texts.data.data, texts.offsets.tolist()
+        hashes = (
+            xxhash.xxh3_64_intdigest(view[edges[i] : edges[i + 1]], options.seed)
+            for i in range(len(texts))
+        )
+        held_out = np.fromiter(hashes, np.uint64) < np.uint64(options.validation * 2**64)
+    return {"train": ~held_out, "validation": held_out}
+
+
+class _Part:
+    """One part while it is being written."""
+
+    def __init__(self, job: Job, folder: Folder, number: int) -> None:
+        self._job, self._folder, self._number = job, folder, number
+        self._writers: dict[str, Writer] = {}
+        self._counts = {"text_bytes": 0, "empty": 0, "skipped": 0}
+        self._columns = job.columns
+        self._log: NewFile | None = None
+        self.backends: Counter[str] = Counter()
+
+    def _writer(self, split: str) -> Writer:
+        if split not in self._writers:
+            options = self._job.options
+            if options.joined:
+                stem = f"{WORK_FOLDER}/{self._number:05d}-{split}"
+                writer: Writer = Flat(self._folder, stem, options.dtype, (".ids", ".ends"))
+            else:
+                stem, name = (
+                    f"{options.stem(split)}-{self._number:05d}",
+                    self._job.tokenizer["name"],
+                )
+                writer = open_writer(self._folder, stem, options.format, options.dtype, name)
+            self._writers[split] = writer
+        return self._writers[split]
+
+    def _kept(self, documents: Documents) -> Any:
+        """Every part has the types of the corpus's first documents."""
+        if documents.columns is None:
+            return None
+        import pyarrow
+
+        self._columns = self._columns or documents.columns.schema
+        try:
+            return documents.columns.cast(self._columns)
+        except pyarrow.ArrowException as error:
+            raise InputError(
+                f"{documents.place(0)}: a kept field has another type than in the first input "
+                f"({error}). Give it one type in all inputs, or do not keep it."
+            ) from None
+
+    def _log_skipped(self, documents: Documents) -> None:
+        if self._log is None:
+            self._log = NewFile(self._folder, f"{WORK_FOLDER}/{self._number:05d}.skipped", "log")
+        for reading, record, reason in documents.skipped:
+            row = [reading.unit.source, reading.unit.start, reading.word, record, reason]
+            self._log.write(json.dumps(row).encode() + b"\n")
+
+    def add(self, documents: Documents, tokens: TokenBatch | None) -> None:
+        self._counts["text_bytes"] += len(documents.texts.data)
+        self._counts["empty"] += documents.empty
+        self._counts["skipped"] += len(documents.skipped)
+        if documents.skipped:
+            self._log_skipped(documents)
+        if tokens is None:
+            return
+        self.backends[tokens.backend] += len(documents.texts.data)
+        ids, lengths, columns = tokens.numpy()[0], tokens.lengths, self._kept(documents)
+        for split, mask in split_masks(documents.texts, self._job.options).items():
+            if mask.all():
+                self._writer(split).write(ids, lengths, columns)
+            elif mask.any():
+                chosen = None if columns is None else columns.filter(mask)
+                self._writer(split).write(ids[np.repeat(mask, lengths)], lengths[mask], chosen)
+
+    def commit(self, records: list[int]) -> Record:
+        shards = [
+            manifest.Shard(
+                split=split,
+                part=self._number,
+                documents=writer.documents,
+                tokens=writer.tokens,
+                files=writer.commit(),
+            )
+            for split, writer in sorted(self._writers.items())
+        ]
+        receipt = {
+            "job": self._job.identity,
+            "part": self._number,
+            **self._counts,
+            "records": records,
+            "shards": shards,
+            "files": [self._log.commit()] if self._log else [],
+        }
+        self._folder.write(manifest.receipt_name(self._number), manifest.dumps(receipt))
+        return receipt
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()
+        if self._log:
+            self._log.close()
+
+
+def write_parts(
+    job: Job,
+    folder: Folder,
+    tokenizer: Tokenizer,
+    numbers: Iterable[int],
+    batch_size: int,
+    advance: Advance,
+) -> Iterator[Counter[str]]:
+    """Yields, as each part is finished, the bytes of text that each backend encoded.
+
+    One pipeline runs through all the parts, so the encoder does not wait while a part is synced.
+    """
+    options = job.options.encoding
+
+    def read() -> Iterator[tuple[int, Documents | list[int]]]:
+        for number in numbers:
+            readings = {}
+            for documents in job.corpus._batches(job.parts[number], batch_size):
+                readings.update(
+                    {r.unit: r for _, r in documents.readings if r.unit.stop is not None}
+                )
+                yield number, documents
+            # With the lines or rows of each piece of a file, those of the next piece are known.
+            pieces = [unit for unit in job.parts[number] if unit.stop is not None]
+            yield number, [readings[unit].records if unit in readings else 0 for unit in pieces]
+
+    def encode() -> Iterator[tuple[int, Documents | list[int], TokenBatch | None]]:
+        with pipeline.ahead(read()) as items:
+            for number, item in items:
+                has_text = isinstance(item, Documents) and len(item)
+                yield number, item, pipeline.encode(tokenizer, item, options) if has_text else None
+
+    part = None
+    with pipeline.ahead(encode()) as items, contextlib.ExitStack() as stack:
+        for number, item, tokens in items:
+            part = part or stack.enter_context(contextlib.closing(_Part(job, folder, number)))
+            if isinstance(item, Documents):
+                part.add(item, tokens)
+                advance(item.consumed, 0 if tokens is None else int(tokens.lengths.sum()))
+            else:
+                part.commit(item)
+                stack.close()
+                yield part.backends
+                part = None

@@ -1,0 +1,116 @@
+"""Starts a job in a folder, or finds what an earlier run of it left to do."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from gputok.bulk import manifest
+from gputok.bulk.folder import Folder
+from gputok.bulk.job import Job, differences
+from gputok.bulk.manifest import JOB, MANIFEST, Record
+from gputok.corpus.sources import WORK_FOLDER
+from gputok.errors import InputError
+
+
+def _visible(folder: Folder) -> set[str]:
+    return {name for name in folder.list() if name[0] != "." and name != "lost+found"}
+
+
+def _check_same(folder: Folder, old: Record, job: Job) -> None:
+    changes = differences(old, job.record())
+    if changes:
+        more = f"; and {len(changes) - 5:,} more" if len(changes) > 5 else ""
+        raise InputError(
+            f"{folder.path} holds another job: {'; '.join(changes[:5])}{more}. "
+            "Repeat that job's command, or encode to an empty folder."
+        )
+    job.tokenizer = old["tokenizer"]  # its name may be spelled otherwise this time
+
+
+def _used_once(folder: Folder) -> InputError:
+    return InputError(
+        f"{folder.path} already has output, and there is no telling whether a pipe or a stream "
+        "gives the same documents again. Encode to an empty folder."
+    )
+
+
+def finished_manifest(folder: Folder, job: Job) -> Record | None:
+    """The manifest, if this job is complete and all its files are there."""
+    record = manifest.read(folder, MANIFEST)
+    if record is None:
+        return None
+    _check_same(folder, record, job)
+    return record if manifest.is_present(folder, manifest.files_of(record)) else None
+
+
+def inspect(folder: Folder, job: Job) -> Record | None:
+    """Refuses a folder with other data. Returns the manifest if there is nothing to do."""
+    # In this order: whatever a concurrent run adds or removes meanwhile, one of the two is found.
+    names, work = _visible(folder), folder.list(WORK_FOLDER)
+    started = folder.size(JOB) is not None
+    if folder.size(MANIFEST) is not None:
+        if not job.corpus._repeatable:
+            raise _used_once(folder)
+        return finished_manifest(folder, job)
+    others = names - {WORK_FOLDER} or {n for n in work if not n.endswith((".lock", ".tmp"))}
+    if others and not started:
+        raise InputError(
+            f"{folder.path} has other files in it, such as {min(others)}. "
+            "gputok never overwrites them: encode to a new or empty folder."
+        )
+    return None
+
+
+def _reopen(folder: Folder, job: Job, record: Record) -> None:
+    """Turns a finished folder that has lost files back into an unfinished one."""
+    _check_same(folder, record, job)
+    folder.write(JOB, manifest.dumps(job.record()))
+    shards: dict[int | None, list[Record]] = {}
+    for shard in record["shards"]:
+        shards.setdefault(shard["part"], []).append(shard)
+    for number, part in enumerate(record["parts"]):
+        if not job.options.joined and not part["skipped"]:
+            counts = {key: part[key] for key in ("text_bytes", "empty", "skipped", "records")}
+            receipt = {"job": job.identity, "part": number, **counts, "files": []}
+            receipt["shards"] = shards.get(number, [])
+            folder.write(manifest.receipt_name(number), manifest.dumps(receipt))
+    folder.remove(MANIFEST)
+
+
+@contextlib.contextmanager
+def claim(folder: Folder, job: Job, rank: int, world_size: int) -> Iterator[None]:
+    """Records the job in the folder, unless it holds another."""
+    folder.make_work_folder()
+    folder.run = f"rank-{rank}-of-{world_size}"
+    with folder.lock(folder.run) as locked:
+        work = folder.list(WORK_FOLDER)
+        stale = {n for n in work if locked and n.startswith(f"{folder.run}.") and n[-4:] == ".tmp"}
+        for name in stale:
+            folder.remove(f"{WORK_FOLDER}/{name}")
+        if (record := manifest.read(folder, MANIFEST)) and not finished_manifest(folder, job):
+            _reopen(folder, job, record)
+        # A job that failed before its first part binds nobody, so a corrected command may follow.
+        untouched = work - stale <= {"job.json", f"{folder.run}.lock"}
+        alone = locked and world_size == 1 and untouched and _visible(folder) == {WORK_FOLDER}
+        if not job.corpus._repeatable and any(name.endswith(".receipt") for name in work):
+            raise _used_once(folder)
+        if alone or "job.json" not in work:
+            folder.write(JOB, manifest.dumps(job.record()), replace=alone)
+        stored = manifest.read(folder, JOB)
+        if stored is None:
+            raise InputError(f"{folder.locate(JOB)} was removed while this run started.")
+        _check_same(folder, stored, job)
+        yield
+
+
+def receipts(folder: Folder, job: Job, numbers: Iterable[int]) -> dict[int, Record]:
+    """Those of the parts that are finished, and whose files are still there."""
+    found = {}
+    present = {f"{WORK_FOLDER}/{name}" for name in folder.list(WORK_FOLDER)}
+    for number in numbers:
+        name, receipt = manifest.receipt_name(number), None
+        if name in present:
+            with contextlib.suppress(InputError):  # a damaged receipt only means more work
+                receipt = manifest.read(folder, name)
+        if receipt and receipt["job"] == job.identity:
+            found[number] = receipt
+    return {n: r for n, r in found.items() if manifest.is_present(folder, manifest.files_of(r))}

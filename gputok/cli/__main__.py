@@ -1,0 +1,3 @@
+from gputok.cli import main
+
+raise SystemExit(main())

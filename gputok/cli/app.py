@@ -1,0 +1,73 @@
+"""Registers the commands, and turns errors into short messages."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+import gputok
+from gputok.cli import count, decode, doctor, encode, output, verify
+from gputok.errors import GputokError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(encode.encode)
+app.command()(decode.decode)
+app.command()(count.count)
+app.command()(verify.verify)
+app.command()(doctor.doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gputok {gputok.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Exact, fast tokenization on the GPU and the CPU."""
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    output.note(f"warning: {message}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 1 for an error, 2 for a wrong command line, 130 if stopped."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            try:
+                app(args=arguments, prog_name="gputok")
+            finally:
+                sys.stdout.flush()
+        except SystemExit as stop:
+            return int(stop.code or 0)
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:  # such as `| head`; Python would complain again as it exits
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except MemoryError:
+            output.note("error: Out of memory. Use fewer --workers, or smaller documents.")
+            return 1
+        except (GputokError, OSError) as error:
+            output.note(f"error: {error}")
+            return 1
+    return 0

@@ -1,0 +1,64 @@
+"""gputok doctor"""
+
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import gputok
+from gputok import native
+from gputok.backends.gpu import diagnosis
+from gputok.cli import options, output
+from gputok.cli.options import Loading
+from gputok.definition import ByteLevel, BytePairModel, Definition
+from gputok.tokenizer import load
+
+_PACKAGES = ("numpy", "pyarrow", "fsspec", "huggingface_hub", "ray")
+_SAMPLE = "Each backend must give the reference's ids: 12345, naïve, 東京, 🙂.\n"
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _backend(loading: Loading, device: str) -> dict[str, Any]:
+    if loading.tokenizer is None:
+        model = BytePairModel(tuple(bytes([byte]) for byte in range(256)), merges=())
+        tokenizer = load(Definition(model, (ByteLevel(),)), device=device, verify="full")
+    else:
+        tokenizer = loading.load(device, "full")
+    tokenizer.encode_batch([_SAMPLE])
+    backend, reason = tokenizer._choice()
+    return {"backend": backend, "reason": reason}
+
+
+@options.with_groups
+def doctor(
+    *, loading: Loading, device: options.Device = "auto", as_json: options.AsJson = False
+) -> None:
+    """Show what is installed, which backend will run, and why.
+
+    With -t it tries that tokenizer. It exits with 1 if the device that was asked for cannot run.
+    """
+    report: dict[str, Any] = {
+        "gputok": gputok.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "extension": "built" if native.available() else f"missing: {native.missing_reason}",
+        "threads": native.default_threads(),
+        **{package: _version(package) for package in _PACKAGES},
+        **diagnosis.report(),
+    }
+    if "GPUTOK_DEVICE" in os.environ:
+        report["GPUTOK_DEVICE"] = os.environ["GPUTOK_DEVICE"]
+    try:
+        report |= _backend(loading, device)
+    finally:  # what is installed matters most when the backend fails
+        rows = {key: "not found" if value is None else value for key, value in report.items()}
+        rows["gpus"] = "; ".join(rows["gpus"]) or "none"
+        del rows["why_no_gpu"]
+        if report["why_no_gpu"]:
+            rows["gpus"] += f" ({report['why_no_gpu']})"
+        output.result(output.table(rows), report, as_json)

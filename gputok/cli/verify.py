@@ -1,0 +1,136 @@
+"""gputok verify"""
+
+import dataclasses
+import os
+from typing import Annotated
+
+from typer import Option
+
+from gputok.backends.gpu import diagnosis
+from gputok.bulk import checking, manifest, pipeline
+from gputok.bulk.folder import Folder, open_folder
+from gputok.bulk.progress import Progress
+from gputok.cli import options, output
+from gputok.cli.options import Loading, Reading, Specials
+from gputok.corpus import Corpus
+from gputok.corpus.options import parse_size
+from gputok.corpus.sources import TOKENIZER_FILE, WORK_FOLDER, is_url
+from gputok.errors import InputError
+from gputok.tokenizer import load
+
+
+def _size(sample: str | None, devices: tuple[str, ...]) -> int | None:
+    if sample is None:
+        return 1_000_000 if {"reference", "emulator"} & set(devices) else 64_000_000
+    return None if sample == "all" else parse_size(sample, "--sample")
+
+
+def _encoded_folder(inputs: list[str], loading: Loading) -> Folder | None:
+    if len(inputs) > 1 or not (os.path.isdir(inputs[0]) or is_url(inputs[0])):
+        return None
+    folder = open_folder(inputs[0], None)
+    if loading.tokenizer is None:
+        return folder
+    is_web = inputs[0].startswith(("http://", "https://"))
+    return folder if not is_web and folder.list() & {TOKENIZER_FILE, WORK_FOLDER} else None
+
+
+def _verify_folder(
+    folder: Folder, loading: Loading, device: str, sample: str | None, quiet: bool, as_json: bool
+) -> None:
+    size, record = _size(sample, (device,)), manifest.read_finished(folder)
+    total = sum(file["size"] for file in manifest.files_of(record))
+    with Progress("Checking", total, shown=not quiet) as bar:
+        checking.check_files(folder, record, bar.advance)
+    if loading.tokenizer is None:
+        tokenizer = load(checking.stored_definition(folder, record), device=device)
+    else:
+        tokenizer = loading.load(device)
+        if tokenizer.fingerprint != record["tokenizer"]["fingerprint"]:
+            raise InputError(
+                f"{folder.path} was made with another tokenizer ({record['tokenizer']['name']}). "
+                "Leave out -t to check it with its own."
+            )
+    report = checking.check_ids(folder, record, tokenizer, size)
+    for reason in report.unchecked[:10]:
+        output.note(f"warning: {reason}, so its documents were not encoded again.")
+    text = f"All {report.files:,} files match their checksums. "
+    if report.documents:
+        text += f"Encoded {output.counted(report.documents, 'document')} again, with the same ids."
+    else:
+        text += "No document could be encoded again."
+    output.result(text, dataclasses.asdict(report), as_json)
+
+
+def _verify_backends(
+    corpus: Corpus,
+    loading: Loading,
+    specials: Specials,
+    devices: tuple[str, str],
+    size: int | None,
+    bar: Progress,
+) -> dict[str, int]:
+    if devices[0] == devices[1]:
+        raise InputError(f"Both sides are {devices[0]}. Name another with --device or --against.")
+    tokenizer = loading.load(devices[0], "off")
+    sides = dict(zip(devices, (tokenizer, tokenizer.to(devices[1])), strict=True))
+    encoding = tokenizer._options(**specials.keywords())
+    totals = dict.fromkeys(("documents", "tokens", "text_bytes"), 0)
+    for documents in checking.sample(corpus, size):
+        batches = {name: pipeline.encode(side, documents, encoding) for name, side in sides.items()}
+        ran = {batch.backend for batch in batches.values()}
+        if len(ran) == 1:
+            raise InputError(f"Both sides ran on {ran.pop()}. `gputok doctor` says why.")
+        ids = {name: batch.numpy() for name, batch in batches.items()}
+        checking.compare(tokenizer, ids, documents.place)
+        totals["documents"] += len(documents)
+        totals["tokens"] += len(ids[devices[0]][0])
+        totals["text_bytes"] += len(documents.texts.data)
+        bar.advance(documents.consumed, len(ids[devices[0]][0]))
+    if not totals["documents"]:
+        raise InputError("The inputs hold no documents, so there is nothing to compare.")
+    return totals
+
+
+@options.with_groups
+def verify(
+    *,
+    inputs: options.Inputs,
+    loading: Loading,
+    device: Annotated[
+        str | None,
+        Option(metavar="D", help="The backend to check. Default: cuda if there is one, else cpu."),
+    ] = None,
+    against: Annotated[
+        str | None,
+        Option(metavar="D", help="The backend to trust. Default: cpu, or for cpu the reference."),
+    ] = None,
+    sample: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Text to encode, or all. Default: 64MB, 1MB on slow backends."),
+    ] = None,
+    specials: Specials,
+    reading: Reading,
+    quiet: options.Quiet = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compare two backends on your text, or check an encoded folder.
+
+    For a folder that `gputok encode` wrote, this checks every checksum and encodes a sample of the
+    inputs again, by default on the CPU. It exits with 1 at the first difference.
+    """
+    device = None if device == "auto" else device
+    if folder := _encoded_folder(inputs, loading):
+        _verify_folder(folder, loading, device or "cpu", sample, quiet, as_json)
+        return
+    corpus = reading.corpus(inputs)
+    device = device or ("cpu" if diagnosis.why_no_gpu() else "cuda")
+    devices = device, against or ("reference" if device == "cpu" else "cpu")
+    size = _size(sample, devices)
+    total = corpus._size if size is None else min(size, corpus._size or size)
+    with Progress("Comparing", total, shown=not quiet) as bar:
+        totals = _verify_backends(corpus, loading, specials, devices, size, bar)
+    amounts = f"{totals['text_bytes']:,} bytes, {totals['tokens']:,} tokens"
+    documents = output.counted(totals["documents"], "document")
+    text = f"{devices[0]} and {devices[1]} agree on {documents}: {amounts}."
+    output.result(text, {"devices": devices, **totals}, as_json)

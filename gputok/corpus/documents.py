@@ -1,0 +1,145 @@
+"""What a reader is asked for, what it yields, and where each document came from."""
+
+import bisect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok.batch import TextBatch
+from gputok.corpus.options import ReadOptions
+from gputok.corpus.sources import Source
+from gputok.errors import InputError
+
+NOT_UTF8 = "the text is not valid UTF-8. Repair it, or name the file's encoding (--encoding)"
+
+
+class Unit(NamedTuple):
+    """A stretch of one input that can be read alone.
+
+    `start` and `stop` count bytes, row groups, record batches or a dataset's rows, as the format
+    allows. A `stop` of None means the whole input. `size` estimates its bytes.
+    """
+
+    source: int
+    start: int
+    stop: int | None
+    size: int
+
+
+class Skipped(NamedTuple):
+    reading: "Reading"
+    record: int
+    reason: str
+
+
+@dataclass
+class Documents:
+    """A batch of documents, none of them empty. It may hold none and only report what was read."""
+
+    texts: TextBatch
+    columns: Any  # a pyarrow Table of the kept fields, or None
+    records: NDArray[np.int64]  # each document's line or row, from 0 at the start of its unit
+    readings: list[tuple[int, "Reading"]]  # each unit here, after the index of its first document
+    empty: int = 0  # null and empty texts that were left out
+    skipped: list[Skipped] = field(default_factory=list)
+    consumed: int = 0  # progress, in the bytes that `Unit.size` counts
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def place(self, index: int) -> str:
+        """Such as "a.jsonl, line 7". This may have to count the lines before the unit."""
+        at = bisect.bisect_right(self.readings, index, key=lambda entry: entry[0]) - 1
+        return self.readings[at][1].place(int(self.records[index]))
+
+    @classmethod
+    def join(cls, batches: Sequence["Documents"]) -> "Documents":
+        full = [batch for batch in batches if len(batch)] or batches[:1]
+        texts, columns = full[0].texts, full[0].columns
+        if len(full) > 1:
+            lengths = np.concatenate([[0], *(np.diff(batch.texts.offsets) for batch in full)])
+            texts = TextBatch(np.concatenate([b.texts.data for b in full]), np.cumsum(lengths))
+            if columns is not None:
+                import pyarrow
+
+                columns = pyarrow.concat_tables([batch.columns for batch in full])
+        joined = cls(texts, columns, np.concatenate([batch.records for batch in full]), [])
+        first = 0
+        for batch in batches:
+            joined.readings += [(first + index, reading) for index, reading in batch.readings]
+            joined.skipped += batch.skipped
+            joined.empty += batch.empty
+            joined.consumed += batch.consumed
+            first += len(batch)
+        return joined
+
+
+class Reading:
+    """One pass over one unit."""
+
+    def __init__(self, source: Source, unit: Unit, options: ReadOptions, batch_size: int) -> None:
+        self.source, self.unit, self.options, self.batch_size = source, unit, options, batch_size
+        self.word = "line"
+        self.records = 0  # lines or rows passed so far
+        # Counting what comes before a unit is slow, so it waits until someone asks for a place.
+        self.count_before: Callable[[], int] = lambda: 0
+        self._before: int | None = None
+        self._skipped: list[Skipped] = []
+
+    def place(self, record: int) -> str:
+        if self._before is None:
+            self._before = self.count_before()
+        return f"{self.source.name}, {self.word} {self._before + record + 1}"
+
+    def error(self, record: int, reason: str) -> InputError:
+        return InputError(f"{self.place(record)}: {reason}.")
+
+    def reject(self, record: int, reason: str) -> None:
+        """Reports a bad record, which the reader then leaves out."""
+        if self.options.on_error == "stop":
+            raise self.error(record, f"{reason}. To leave bad records out, use --on-error skip")
+        self._skipped.append(Skipped(self, record, reason))
+
+    def too_large(self, record: int) -> InputError:
+        return self.error(
+            record,
+            f"the record is over the limit of {self.options.max_record_size:,} bytes. Raise "
+            "--max-record-size, or cut a text file into documents with --split line or --separator",
+        )
+
+    def documents(
+        self,
+        data: NDArray[np.uint8],
+        offsets: NDArray[np.int64],
+        records: NDArray[np.int64],
+        columns: Any = None,
+        *,
+        blank: int = 0,
+    ) -> Documents:
+        """Drops the records with no text. Those that were rejected or `blank` are among them."""
+        lengths = np.diff(offsets)
+        if lengths.max(initial=0) > self.options.max_record_size:
+            raise self.too_large(int(records[lengths.argmax()]))
+        present = lengths > 0
+        skipped, self._skipped = self._skipped, []
+        empty = len(present) - int(present.sum()) - len(skipped) - blank
+        texts = TextBatch(data, offsets[np.append(present, True)])
+        if columns is not None and not present.all():
+            columns = columns.filter(present)
+        return Documents(texts, columns, records[present], [(0, self)], empty, skipped)
+
+
+def lay_out(texts: Sequence[bytes]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
+    return np.frombuffer(b"".join(texts), np.uint8), offsets
+
+
+def missing_field(name: str, present: Iterable[str]) -> str:
+    names = [f"{found[:60]!r}" for found in present]
+    listed = ", ".join(names[:30]) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
+    if not names:
+        return f"there is no field {name!r}, nor any other"
+    return f"there is no field {name!r}. The fields are {listed}; choose one with --field"

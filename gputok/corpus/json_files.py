@@ -1,0 +1,71 @@
+"""JSON Lines, JSON arrays, and objects that follow one another over many lines."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from gputok import native
+from gputok.corpus import json_fields
+from gputok.corpus.blocks import Block, Bytes, Places, Separator, blocks, line_ends, select_records
+from gputok.corpus.documents import Documents, Reading
+from gputok.corpus.streams import Content
+
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_SPACE = re.compile(rb"[ \t\r\n]*")
+_COMMA = re.compile(rb"[ \t\r\n]*(,?)[ \t\r\n]*")
+_BRACE = ord("{")
+_CLOSE = re.compile(rb"\][ \t\r\n]*")
+
+
+def read_lines(content: Content, reading: Reading) -> Iterator[Documents]:
+    select_records(content, reading, Separator("\n"))
+    for block in blocks(content.stream, reading, line_ends):
+        yield json_fields.extract(block, reading, one_a_line=True)
+
+
+def value_ends(data: Bytes) -> Places:
+    """The places just after each object or array that is not inside another."""
+    if native.available():
+        found: Places = native.extension().json_value_ends(data)
+        return found
+    ends, depth = [], 0
+    for match in _STRING_OR_BRACKET.finditer(data.data):
+        first = data[match.start()]
+        if first in (ord("["), ord("{")):
+            depth += 1
+        elif first != ord('"'):
+            depth -= 1
+            if depth < 0:
+                break
+            if depth == 0:
+                ends.append(match.end())
+    return np.array(ends, np.int64)
+
+
+def read_values(content: Content, reading: Reading) -> Iterator[Documents]:
+    head = content.stream.head()
+    in_array = head.lstrip().startswith(b"[")
+    if in_array:
+        opening = head.index(b"[") + 1
+        content.stream.read(opening)
+        reading.records = head.count(b"\n", 0, opening)
+    first, closed = True, False
+    for data, starts, stops, lines in blocks(content.stream, reading, value_ends):
+        view, ends, first_line = data.data, line_ends(data), int(lines[0])
+        for index, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+            gap = (_COMMA if in_array else _SPACE).match(view, start, stop)
+            assert gap is not None
+            starts[index] = gap.end()
+            if in_array and _CLOSE.fullmatch(view, gap.end(), stop):
+                starts[index], closed = stop, True
+            elif in_array and gap.end() < stop and (view[gap.end()], not gap[1]) != (_BRACE, first):
+                line = first_line + int(np.searchsorted(ends, gap.end(), "right"))
+                reason = "the file must be one JSON array of objects, with commas between them"
+                raise reading.error(line, reason)
+            first = False
+        lines = first_line + np.searchsorted(ends, starts, "right")
+        yield json_fields.extract(Block(data, starts, stops, lines), reading, one_a_line=False)
+    if in_array and not closed:
+        reason = "the array has no closing bracket, so the file may be cut short. Copy it again"
+        raise reading.error(reading.records, reason)

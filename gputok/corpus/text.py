@@ -1,0 +1,81 @@
+"""Plain text: a document for each file, for each line, or between separators."""
+
+import codecs
+from collections.abc import Iterator
+
+import numpy as np
+
+from gputok.corpus.blocks import Block, Bytes, Places, Separator, blocks, line_ends, select_records
+from gputok.corpus.documents import NOT_UTF8, Documents, Reading, lay_out
+from gputok.corpus.streams import Content
+from gputok.errors import InputError
+
+
+def first_invalid(data: Bytes) -> int | None:
+    """The place of the first byte that is not UTF-8."""
+    at = 0
+    try:
+        while at < len(data):  # in steps, so that no large string is made
+            stop = at + (1 << 18)
+            at += codecs.utf_8_decode(data[at:stop].data, None, stop >= len(data))[1]
+    except UnicodeDecodeError as error:
+        return at + error.start
+    return None
+
+
+def without_invalid(
+    data: Bytes, offsets: Places, records: Places, reading: Reading
+) -> tuple[Bytes, Places]:
+    """Rejects each text that is not UTF-8, and empties it."""
+    starts = offsets[:-1][offsets[:-1] < offsets[-1]]
+    if first_invalid(data[offsets[0] : offsets[-1]]) is None and (data[starts] >> 6 != 2).all():
+        return data, offsets
+    texts = []
+    for index, record in enumerate(records.tolist()):
+        text = data[offsets[index] : offsets[index + 1]]
+        at = first_invalid(text)
+        if at is not None:
+            lines = len(line_ends(text[:at])) if reading.word == "line" else 0
+            reading.reject(record + lines, NOT_UTF8)
+        texts.append(text.tobytes() if at is None else b"")
+    return lay_out(texts)
+
+
+def _without_line_ends(block: Block) -> tuple[Bytes, Places]:
+    data, starts, stops, _ = block
+    feeds = data[stops - 1] == 10
+    returns = feeds & (stops - starts > 1) & (data[np.maximum(stops - 2, 0)] == 13)
+    kept = np.ones(len(data), bool)
+    kept[stops[feeds] - 1] = kept[stops[returns] - 2] = False
+    return data[kept], np.append(0, np.cumsum(stops - starts - feeds - returns))
+
+
+def _no_ends(data: Bytes) -> Places:
+    return np.empty(0, np.int64)
+
+
+def read(content: Content, reading: Reading) -> Iterator[Documents]:
+    options, source = reading.options, reading.source
+    if options.keep:
+        raise InputError(f"{source.name} is plain text, so it has no field to keep.")
+    separator = Separator(options.separator or "\n")
+    select_records(content, reading, separator)
+    if options.separator:
+        find_ends = separator.ends
+    elif options.split == "line":
+        find_ends = line_ends
+    elif content.plain and source.size > options.max_record_size:
+        raise reading.too_large(0)
+    elif not content.stream.head():
+        yield reading.documents(*lay_out([b""]), np.zeros(1, np.int64))
+        return
+    else:
+        find_ends = _no_ends
+    for block in blocks(content.stream, reading, find_ends):
+        if options.separator:
+            data, offsets = lay_out(separator.pattern.split(block.data.data)[: len(block.stops)])
+        elif options.split == "line":
+            data, offsets = _without_line_ends(block)
+        else:
+            data, offsets = block.data, np.array([0, len(block.data)])
+        yield reading.documents(*without_invalid(data, offsets, block.lines, reading), block.lines)
