@@ -29,7 +29,10 @@ def test_notable_code_points(name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", cases.TABLE_CHAINS)
 def test_every_code_point(name):
-    assert_same_text(name, cases.in_contexts(name, texts.code_points()))
+    # All of them in every context would take a minute or more for each chain.
+    characters = "".join(map(chr, texts.code_points()))
+    assert_same_text(name, [characters[at : at + 256] for at in range(0, len(characters), 256)])
+    assert_same_text(name, cases.in_contexts(name, cases.notable_points()))
 
 
 @pytest.mark.full
