@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-import regex
-
 from gputok.definition import Pattern
 from gputok.patterns import tree
 from gputok.patterns.dialects import parse
@@ -50,6 +48,8 @@ def _matches(pattern: Pattern, text: str) -> Iterator[tuple[int, int]]:
 
 @lru_cache(maxsize=64)
 def _compiled(pattern: Pattern) -> Any:
+    import regex  # late: a tokenizer whose pattern compiles never needs it
+
     return regex.compile(_written(parse(pattern)), regex.VERSION1, cache_pattern=False)
 
 

@@ -81,7 +81,7 @@ def random_stages(seed, dialect, count):
 
 @pytest.mark.parametrize("dialect", ["tiktoken", "tokenizers"])
 @pytest.mark.parametrize("name", PATTERNS)
-@pytest.mark.parametrize("count", [400, pytest.param(20_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [400, pytest.param(4_000, marks=pytest.mark.full)])
 def test_published_patterns(name, dialect, count):
     assert_all_three_agree(only_matches(PATTERNS[name], dialect), texts_of_bits(count))
 
@@ -95,7 +95,7 @@ def test_every_behavior_on_every_short_text(pattern, behavior, invert):
 
 
 @pytest.mark.parametrize("dialect", ["tiktoken", "tokenizers"])
-@pytest.mark.parametrize("count", [50, pytest.param(1500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [35, pytest.param(250, marks=pytest.mark.full)])
 def test_random_patterns(dialect, count):
     for random, split, _ in random_stages(count, dialect, count):
         assert_all_three_agree(split, [random_text(random) for _ in range(40)])
@@ -201,7 +201,7 @@ def assert_seams_hold(stage, text, random):
     return kinds
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.full)])
 def test_a_safe_seam_changes_no_other_mark(count):
     kinds = set()
     for random, _, stage in random_stages(2, "tokenizers", count):

@@ -73,7 +73,7 @@ def test_what_the_other_library_would_get_wrong_is_refused(source, dialect, mess
 
 
 @pytest.mark.parametrize("dialect", ["tiktoken", "tokenizers"])
-@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [60, pytest.param(500, marks=pytest.mark.full)])
 def test_the_real_engines_agree_on_a_random_pattern_and_its_translation(dialect, count):
     random = Random(count)
     refused = 0

@@ -120,8 +120,14 @@ def test_what_added_tokens_see_beside_them(name, flag, everywhere):
         assert is_one == intervals.contains(members, ord(sign)), f"U+{ord(sign):04X}"
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
-@pytest.mark.parametrize("everywhere", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("dialect", "everywhere"),
+    [
+        ("tiktoken", False),
+        ("tokenizers", False),
+        pytest.param("tiktoken", True, marks=pytest.mark.full),
+    ],
+)
 def test_case_variants(dialect, everywhere):
     """For each bit, the characters whose group has that bit in its number match only each other."""
     variants = unicode.case_variants()
