@@ -55,6 +55,7 @@ class Timeline:
     """All the queues of one device. Callers take turns."""
 
     def __init__(self) -> None:
+        self.fault: str | None = None
         self._queues: list[Queue] = []
         self._host: Clock = {}
         self._history: weakref.WeakKeyDictionary[Memory, dict[Queue, deque[_Past]]] = (
@@ -89,14 +90,19 @@ class Timeline:
         self.run({queue: queue.queued for queue in self._queues})
 
     def run(self, clock: Clock) -> None:
-        """Run the work that `clock` covers, and no more. After a fault, the rest is dropped."""
+        """Run the work that `clock` covers, and no more. An error drops all the rest."""
+        if self.fault is not None:
+            raise EmulatorFault(f"This emulator was stopped by an earlier fault: {self.fault}")
         try:
             while due := [queue for queue, at in clock.items() if queue.finished < at]:
                 queue = next(queue for queue in due if _can_start(queue))
                 work = queue.pending.popleft()
                 for touch in work.run():
                     self._note(queue, work, touch)
-        except BaseException:
+        except BaseException as error:
+            # As on a GPU, a fault is for good. Other threads must not read what never ran.
+            if isinstance(error, EmulatorFault):
+                self.fault = str(error)
             for queue in self._queues:
                 queue.pending.clear()
             raise

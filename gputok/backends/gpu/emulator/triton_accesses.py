@@ -156,7 +156,10 @@ def _check_races(name: str, log: list[_Access]) -> None:
         (in_phase, _changes(lanes) | read_back, "lanes", "atomics, or tl.debug_barrier()"),
     ):
         groups = np.cumsum(~linked)
-        racing = np.intersect1d(groups[linked & conflicts], groups[linked & unordered])
+        has_conflict = np.zeros(groups.size + 1, np.bool_)
+        has_conflict[groups[linked & conflicts]] = True
+        racing = groups[linked & unordered]
+        racing = racing[has_conflict[racing]]
         if racing.size:
             members = np.flatnonzero(linked & (groups == racing[0]))
             span = slice(members[0], members[-1] + 2)

@@ -1,5 +1,7 @@
 """The child process that runs Triton's interpreter on the arena, with its accesses checked."""
 
+import contextlib
+import dataclasses
 import functools
 import mmap
 import os
@@ -129,18 +131,28 @@ def _prepared(kernel: TritonKernel) -> tuple[Any, dict[str, str]]:
     return interpreted.rewrite(), types
 
 
-def _patch_language_once() -> None:
-    """Triton patches its language anew at each call of a kernel or helper, which takes most of
-    a small launch's time. Nothing else runs here, so the patches can stay."""
+def _speed_up() -> None:
+    """Spare the interpreter the work that takes most of a small launch's time."""
     patch, patched = interpreter._patch_lang, set()
+    look_up, numpy_types = interpreter._get_np_dtype, {}
 
+    # It patches the language anew at each call of a kernel or helper. Here the patches can stay.
     def patch_once(function: Any) -> None:
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch(function)
-            tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # for NumPy 2.4 and up
+            # Triton 3.6 calls int() on an array here, which newer NumPy refuses.
+            tl.tensor.__index__ = lambda self: int(self.handle.data.item())
 
-    interpreter._patch_lang = patch_once
+    def numpy_type(kind: Any) -> Any:
+        name = kind.scalar.name
+        if name not in numpy_types:
+            numpy_types[name] = look_up(kind)
+        return numpy_types[name]
+
+    interpreter._patch_lang, interpreter._get_np_dtype = patch_once, numpy_type
+    # It works out whether each sum overflows, for an assertion that only debug builds keep.
+    _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
 
 def _describe(error: BaseException, kernel: TritonKernel) -> str:
@@ -164,11 +176,12 @@ def main() -> None:
     # Integers wrap on a GPU, and masked lanes divide by anything.
     warnings.simplefilter("ignore", RuntimeWarning)
     arena = mmap.mmap(int(sys.argv[1]), ARENA_BYTES)
-    _patch_language_once()
+    _speed_up()
     session = _Session(np.frombuffer(arena, np.uint8, 1).ctypes.data)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        pickle.dump(session.run(pickle.load(sys.stdin.buffer)), replies)
-        replies.flush()
+    with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has ended
+        while True:
+            pickle.dump(session.run(pickle.load(sys.stdin.buffer)), replies)
+            replies.flush()
 
 
 if __name__ == "__main__":

@@ -74,6 +74,14 @@ def test_a_fault_names_its_line_and_is_not_for_a_fallback_to_hide(wrong):
         run(wrong["write_past_end"])
 
 
+def test_a_fault_stops_its_device_for_good(wrong):
+    emulator = Emulator()
+    for message in ("^traps: ", "earlier fault: traps: "):
+        with pytest.raises(EmulatorFault, match=message):
+            run(wrong["traps"], emulator=emulator)
+    assert emulator.lost
+
+
 def test_a_wide_load_is_checked_whole_though_only_its_start_is_used(wrong):
     emulator = Emulator()
     tail = emulator.current_stream().allocate(12, np.uint8)
