@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from gputok.definition import Definition
-from gputok.formats.byte_pair_model import spellings_of
 from gputok.formats.fields import Field, read_json
 from gputok.formats.files import decode_text, read_bytes
 from gputok.formats.spelling import unspell
@@ -107,14 +106,16 @@ def _find_token(content: str, definition: Definition) -> int | None:
 
 def write_tokenizer_config(definition: Definition) -> dict[str, Any]:
     added = sorted(definition.added_tokens, key=lambda token: token.id)
-    names = dict(enumerate(spellings_of(definition.model))) | {t.id: t.content for t in added}
+    # transformers turns a token with a role into an added token, so naming any other would
+    # change how text is split.
+    names: dict[int | None, str] = {token.id: token.content for token in added}
     roles = {"bos": definition.bos_id, "eos": definition.eos_id, "pad": definition.pad_id}
     config = {
         # The generic class takes tokenizer.json as it is, where a model's class may rewrite it.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "added_tokens_decoder": {str(token.id): write_added_token(token) for token in added},
         "clean_up_tokenization_spaces": False,
-        **{f"{role}_token": None if id_ is None else names[id_] for role, id_ in roles.items()},
+        **{f"{role}_token": names.get(id_) for role, id_ in roles.items()},
     }
     if definition.chat_template is not None:
         config["chat_template"] = definition.chat_template

@@ -77,9 +77,11 @@ def _read_file(path: Path, folder: Path | None, pattern: Pattern | None) -> Defi
         return _read_json_file(parse_json(data, path), path, folder, pattern)
     if _RANK_LINE.search(data, 0, 4096):
         if pattern is None:
+            saved = path.with_name(path.name + ".json")
+            hint = f' (see "pat_str" in {saved})' if saved.exists() else ""
             raise InputError(
                 f"{path} is a rank file, which does not say how to split text; give `pattern`: "
-                f"a regex, or one of {', '.join(patterns.NAMED_PATTERNS)}"
+                f"a regex{hint}, or one of {', '.join(patterns.NAMED_PATTERNS)}"
             )
         return Configs.read(folder).apply(rank_definition(read_rank_file(data, path), pattern))
     for vocab, merges in _PARTNERS.items():
@@ -128,6 +130,8 @@ def _unrecognised(path: Path, data: bytes) -> InputError | UnsupportedError:
         problem = "is empty; get a fresh copy"
     elif data.startswith(b"version https://git-lfs"):
         problem = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    elif data.startswith(b"#version"):
+        problem = "holds merges without a vocabulary; give both files, as a pair of paths"
     elif data.lstrip().startswith(b"<"):
         problem = "is a web page, not a tokenizer; download the raw file"
     else:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from gputok.errors import InputError
 from gputok.formats.configs import CONFIG_FILES
@@ -19,10 +20,20 @@ def could_be_hub_id(source: str) -> bool:
 def download(hub_id: str, revision: str | None) -> Path:
     """The folder in the Hub's cache that holds the files."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        """The client would draw a bar on every load, even when all files are in its cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call, unused-ignore]
 
     def fetch(*names: str) -> Path:
         try:
-            return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(names)))
+            folder = snapshot_download(
+                hub_id, revision=revision, allow_patterns=list(names), tqdm_class=NoBar
+            )
         # The client's errors have no common base, and change with its HTTP library.
         except Exception as error:
             at = "" if revision is None else f" at revision {revision!r}"
@@ -32,6 +43,7 @@ def download(hub_id: str, revision: str | None) -> Path:
                 f"Hub did not give it{at} ({type(error).__name__}: {cause}); check the name and "
                 "the network, and log in with `hf auth login` if the model is gated"
             ) from error
+        return Path(folder)
 
     folder = fetch("tokenizer.json", *CONFIG_FILES)
     return folder if (folder / "tokenizer.json").exists() else fetch(*VOCABULARY_FILES)

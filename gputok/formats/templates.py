@@ -93,7 +93,7 @@ def _write_items(template: Template, names: Mapping[int, str]) -> dict[str, Any]
     special_tokens: dict[str, Any] = {}
 
     def entries(items: Sequence[TemplateItem]) -> list[dict[str, Any]]:
-        written = []
+        written: list[dict[str, Any]] = []
         for item in items:
             if isinstance(item.content, str):
                 written.append({"Sequence": {"id": item.content, "type_id": item.type_id}})

@@ -30,7 +30,7 @@ def read_tokenizer_json(root: Field, *, keep_ids: bool = False) -> Definition:
     model = _MODEL_READERS[kind](root["model"])
     entries = [] if root["added_tokens"].value is None else root["added_tokens"].items()
     added = tuple(read_added_token(entry, entry["id"].id()) for entry in entries)
-    return Definition(
+    definition = Definition(
         model,
         stages,
         added if keep_ids else renumber(added, root["model"]["vocab"].value),
@@ -38,6 +38,10 @@ def read_tokenizer_json(root: Field, *, keep_ids: bool = False) -> Definition:
         read_template(root["post_processor"]),
         _read_decoders(root["decoder"]),
     )
+    fixed = [item.content for item in definition.template.single if isinstance(item.content, tuple)]
+    if (largest := max(sum(fixed, ()), default=-1)) >= definition.vocab_size:
+        raise root["post_processor"].damaged(f"it adds id {largest}, which is past the vocabulary")
+    return definition
 
 
 def _model_type(model: Field) -> str:

@@ -4,6 +4,7 @@ The two files hold only the model. The rest of the pipeline lives in a tokenizer
 transformers, which the folder's config files name.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -65,7 +66,8 @@ def read_model(vocab: Field, merges: str, merges_name: object) -> BytePairModel:
     ids: dict[str, int] = vocab.value
     if spell(b" ") not in ids or "a</w>" in ids:
         raise vocab.unsupported("a vocab.json that is not plain byte-level BPE")
-    numbered = [(n, line.strip()) for n, line in enumerate(merges.split("\n"), 1) if line.strip()]
+    lines = map(str.strip, re.split("\r\n?|\n", merges))
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
 
     def place(index: int) -> Field:
         number, line = numbered[index]

@@ -1,6 +1,6 @@
 """Every test here runs through the public interface, once on each backend."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import pytest
 
@@ -11,10 +11,10 @@ from support import oracles
 class Subject:
     """A case's tokenizer on one device."""
 
-    def __init__(self, case: oracles.Case, device: str) -> None:
+    def __init__(self, case: oracles.Case, tok: gputok.Tokenizer, device: str) -> None:
         self.case = case
+        self.tok = tok
         self.device = device
-        self.tok = gputok.load(case.definition, device=device, verify="off")
 
     def encode(self, documents, **options) -> list[list[int]]:
         batch = self.tok.encode_batch(documents, **options)
@@ -31,9 +31,23 @@ class Subject:
         self.check(documents, special=True)
 
 
+def _load(case: oracles.Case, device: str) -> gputok.Tokenizer:
+    return gputok.load(case.definition, device=device, verify="off")
+
+
+@cache
+def _compiled(name: str) -> gputok.Tokenizer:
+    """Its tables take a while to build, and `to` shares them."""
+    tok = _load(oracles.case(name), "cpu")
+    tok.encode_batch(["a"])
+    return tok
+
+
 @lru_cache(maxsize=3)
-def _named_subject(name: str, device: str) -> Subject:
-    return Subject(oracles.case(name), device)
+def _named(name: str, device: str) -> gputok.Tokenizer:
+    return (
+        _load(oracles.case(name), device) if device == "reference" else _compiled(name).to(device)
+    )
 
 
 @pytest.fixture(params=["reference", "cpu", "emulator"])
@@ -44,4 +58,10 @@ def device(request) -> str:
 @pytest.fixture
 def load(device):
     """Loads a Case, or the name of one, on the test's device."""
-    return lambda case: (_named_subject if isinstance(case, str) else Subject)(case, device)
+
+    def load(case: oracles.Case | str) -> Subject:
+        if isinstance(case, str):
+            return Subject(oracles.case(case), _named(case, device), device)
+        return Subject(case, _load(case, device), device)
+
+    return load

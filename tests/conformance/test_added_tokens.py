@@ -144,8 +144,8 @@ def check_random_flags(load, seeds):
             raise AssertionError(f"seed {seed}, {case.definition.added_tokens}: {error}") from None
 
 
-def test_random_flags(load):
-    check_random_flags(load, range(40))
+def test_random_flags(load, device):
+    check_random_flags(load, range(12 if device == "emulator" else 100))
 
 
 @pytest.mark.full

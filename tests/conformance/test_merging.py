@@ -58,8 +58,8 @@ def check_random_tables(load, seeds):
             raise AssertionError(f"seed {seed}: {error}") from None
 
 
-def test_random_merge_tables(load):
-    check_random_tables(load, range(40))
+def test_random_merge_tables(load, device):
+    check_random_tables(load, range(12 if device == "emulator" else 60))
 
 
 @pytest.mark.full

@@ -130,8 +130,8 @@ def check_random_patterns(load, seeds):
 
 
 @slow_patterns
-def test_random_patterns(load):
-    check_random_patterns(load, range(30))
+def test_random_patterns(load, device):
+    check_random_patterns(load, range(10 if device == "emulator" else 30))
 
 
 @slow_patterns

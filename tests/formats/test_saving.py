@@ -131,6 +131,11 @@ def test_folder_in_transformers(tmp_path):
     oracles.assert_same_ids(documents, loaded(documents)["input_ids"], expected)
 
 
+def test_folder_gives_no_role_to_a_token_that_transformers_would_then_cut_out(tmp_path):
+    formats.write(replace(listed().definition, pad_id=ord("a")), tmp_path)
+    assert json.loads((tmp_path / "tokenizer_config.json").read_bytes())["pad_token"] is None
+
+
 def test_equal_tokenizers_give_equal_bytes(tmp_path):
     definition = oracles.case("tiny-added").definition
     first = saved_as_json(definition, tmp_path)

@@ -111,7 +111,7 @@ def test_vocab_and_merges_give_the_ids_of_tokenizer_json(name, tmp_path):
 
 
 def test_vocab_and_merges_by_folder_by_either_file_or_as_a_pair(folder):
-    merges = b"#version: 0.2\r\na b\r\n\r\n"
+    merges = b"#version: 0.2\ra b\r\n\n"
     path = folder({"vocab.json": VOCAB, "merges.txt": merges, "v": VOCAB, "m": merges})
     definition = formats.read(path)
     assert definition.model.merges == ((97, 98, 256),)
@@ -209,7 +209,7 @@ def test_hub_is_asked_for_no_more_than_is_needed(folder, monkeypatch):
     path = folder({"tokenizer.json": CONTENT})
     asked = []
 
-    def snapshot_download(hub_id, *, revision, allow_patterns):
+    def snapshot_download(hub_id, *, revision, allow_patterns, **_):
         asked.append((hub_id, revision, "vocab.json" in allow_patterns))
         return str(path)
 

@@ -152,6 +152,7 @@ def test_component_that_is_not_implemented_is_named(read, path, value, message):
         (["added_tokens", 0, "lstrip"], "no", r"at added_tokens\[0\].lstrip: expected true or"),
         (["pre_tokenizer"], split("(a"), r"at pre_tokenizer.pattern: "),
         (["pre_tokenizer"], split("a", "Kept"), r"at pre_tokenizer.behavior: expected one of"),
+        (["post_processor"], ROBERTA | {"sep": ["$", 259]}, r"at post_processor: it adds id 259"),
         (["post_processor"], TEMPLATE | {"special_tokens": {}}, r"special_tokens.s: expected"),
     ],
 )
