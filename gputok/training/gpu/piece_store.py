@@ -1,0 +1,104 @@
+"""The distinct pieces so far, on the device. Launches kernels/cuda/counting.cu."""
+
+import numpy as np
+
+from gputok.backends.gpu.geometry import TILE_THREADS, ceil_div
+from gputok.backends.gpu.pieces import Pieces
+from gputok.backends.gpu.runtime import DeviceArray, Struct
+from gputok.backends.gpu.staging import DeviceText
+from gputok.backends.gpu.workbench import Workbench
+from gputok.training.pieces import PieceCounts
+
+COUNTED_TILES = 4  # as in counting.cu
+_BYTES_PER_PIECE = 32  # beside its text: an offset, a weight and two slots
+
+
+class PieceStore:
+    """For each sub-batch call `count_copies`, wait for the stream, and then call `add`."""
+
+    def __init__(self, bench: Workbench) -> None:
+        self._bench = bench
+        self._module = bench.runtime.load("counting.cu")
+        self._size = bench.stream.allocate(1, np.uint64)
+        self._known_size = bench.runtime.pinned(1, np.uint64)
+        self._known_size.numpy().fill(0)
+        self._start_empty()
+
+    @property
+    def bytes_used(self) -> int:
+        """As of the last wait."""
+        pieces, text_bytes = self._held()
+        return _BYTES_PER_PIECE * pieces + text_bytes
+
+    def count_copies(self, text: DeviceText, pieces: Pieces) -> DeviceArray:
+        """How often each first copy's piece occurs, at the byte where it starts."""
+        copies = self._bench.scratch.take("copies", text.size)
+        self._bench.stream.fill(copies, 0)
+        blocks = ceil_div(text.tiles, COUNTED_TILES)
+        self._launch(
+            "count_copies", blocks, pieces.entries, pieces.piece_counts, text.tiles, copies
+        )
+        return copies
+
+    def add(self, text: DeviceText, pieces: Pieces, copies: DeviceArray, distinct: int) -> None:
+        held, held_bytes = self._held()
+        self._bytes = self._grown(self._bytes, held_bytes, held_bytes + text.size)
+        if held + distinct > len(self._weights):
+            self._weights = self._grown(self._weights, held, held + distinct)
+            self._offsets = self._grown(self._offsets, held + 1, len(self._weights) + 1)
+            self._slots = self._bench.stream.allocate(2 * len(self._weights) + 1, np.uint64)
+            self._bench.stream.fill(self._slots, 0)
+            self._launch("index_pieces", ceil_div(held, TILE_THREADS), self._struct(), 0)
+        store, blocks = self._struct(), ceil_div(distinct, TILE_THREADS)
+        self._launch(
+            "store_pieces", blocks, text.text, pieces.misses, pieces.answers, copies, store
+        )
+        self._launch("index_pieces", blocks, store, held)
+        self._bench.stream.download(self._known_size, self._size)
+
+    def take(self) -> PieceCounts:
+        """Empties the store. The host waits."""
+        stream = self._bench.stream
+        stream.synchronize()
+        pieces, text_bytes = self._held()
+        counts = PieceCounts(
+            stream.read(self._bytes[:text_bytes]),
+            stream.read(self._offsets[: pieces + 1]),
+            stream.read(self._weights[:pieces]).view(np.int64),
+        )
+        self._known_size.numpy().fill(0)
+        self._start_empty()
+        return counts
+
+    def _held(self) -> tuple[int, int]:
+        return divmod(int(self._known_size.numpy()[0]), 1 << 32)
+
+    def _start_empty(self) -> None:
+        stream = self._bench.stream
+        self._bytes = stream.allocate(0, np.uint8)
+        self._weights = stream.allocate(0, np.uint64)
+        self._slots = stream.allocate(0, np.uint64)
+        self._offsets = stream.allocate(1, np.int64)
+        stream.fill(self._offsets, 0)
+        stream.fill(self._size, 0)
+
+    def _grown(self, array: DeviceArray, used: int, wanted: int) -> DeviceArray:
+        if wanted <= len(array):
+            return array
+        larger = self._bench.stream.allocate(max(wanted, len(array) * 3 // 2), array.dtype)
+        self._bench.stream.copy(larger[:used], array[:used])
+        return larger
+
+    def _struct(self) -> Struct:
+        return self._module.struct(
+            "PieceStore",
+            bytes=self._bytes,
+            offsets=self._offsets,
+            weights=self._weights,
+            size=self._size,
+            slots=self._slots,
+            slot_count=len(self._slots),
+        )
+
+    def _launch(self, kernel: str, blocks: int, *arguments: object) -> None:
+        self._bench.stream.launch(self._module[kernel], blocks, TILE_THREADS, *arguments)

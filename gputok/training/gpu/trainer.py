@@ -1,0 +1,105 @@
+"""Learns merges on the device, many in a round.
+
+host     wait | pick, send      wait | pick, send      wait | ...
+device   select | mark, compact, update, select | mark, compact, update, select
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gputok.backends.gpu.runtime import Runtime, Stream
+from gputok.training.gpu.cells import Cells
+from gputok.training.gpu.exchange import Orders, Report
+from gputok.training.gpu.layout import Geometry
+from gputok.training.gpu.pair_table import PairTable
+from gputok.training.gpu.rounds import Round, RoundPicker
+from gputok.training.pieces import COUNT_LIMIT, Symbols
+from gputok.training.vocabulary import GrowingVocabulary
+
+
+@dataclass
+class Effort:
+    """What training took on the device called `backend`."""
+
+    backend: str
+    rounds: int = 0  # the host waited once in each
+    cells_scanned: int = 0  # by all rounds together
+
+
+class _Lengths:
+    """The length of each id, on the device. Without a limit they all stay 0, at no cost."""
+
+    def __init__(
+        self, runtime: Runtime, stream: Stream, vocabulary: GrowingVocabulary, cells: int
+    ) -> None:
+        self._stream, self._vocabulary = stream, vocabulary
+        most = min(vocabulary.size, len(vocabulary.tokens) + cells)
+        self.device = stream.allocate(most, np.int64)
+        stream.fill(self.device, 0)
+        limit = vocabulary.max_length
+        self.limit = 0 if limit is None else min(limit, COUNT_LIMIT)
+        self._pinned = None if limit is None else runtime.pinned(most, np.int64)
+        self._sent = 0
+        self.send_new()
+
+    def send_new(self) -> None:
+        if self._pinned is not None:
+            lengths = self._vocabulary.lengths
+            new, self._sent = slice(self._sent, len(lengths)), len(lengths)
+            self._pinned[new].numpy()[:] = lengths[new]
+            self._stream.upload(self.device[new], self._pinned[new])
+
+
+def run_rounds(
+    runtime: Runtime,
+    symbols: Symbols,
+    vocabulary: GrowingVocabulary,
+    geometry: Geometry | None = None,
+) -> Effort:
+    """Grows `vocabulary` exactly as the reference trainer would."""
+    effort = Effort(runtime.name)
+    size = int(symbols.offsets[-1] - symbols.offsets[0])
+    if vocabulary.is_full or size < 2:
+        return effort
+    geometry = geometry or Geometry.of(runtime, size)
+    # A stream of its own, so that a round never waits for the caller's model.
+    stream = runtime.new_stream()
+    cells = Cells(stream, geometry, symbols)
+    orders, report = Orders(runtime, stream, cells.groups), Report(runtime, stream, geometry)
+    lengths = _Lengths(runtime, stream, vocabulary, size)
+    room = min(size, len(vocabulary.tokens) ** 2)
+    table = PairTable(stream, geometry, report, lengths.device, lengths.limit, room)
+    picker, lightest = RoundPicker(vocabulary), int(symbols.weights.min())
+
+    table.count(cells)
+    table.select()
+    report.fetch()
+    effort.rounds = 1
+    while candidates := report.candidates(vocabulary.min_count):
+        picked = picker.pick(candidates)
+        if vocabulary.is_full:
+            break
+        sites, new_pairs = _bounds(picked, lightest, cells.size, len(vocabulary.tokens))
+        orders.send(picked)
+        lengths.send_new()
+        cells.merge(orders, report.totals)
+        table.make_room(report.used_slots + new_pairs)
+        table.update(cells, orders, sites)
+        table.select()
+        report.fetch()
+        effort.rounds += 1
+        effort.cells_scanned += cells.size
+        cells.advance(report.cells)
+    return effort
+
+
+def _bounds(picked: Round, lightest: int, cells: int, ids: int) -> tuple[int, int]:
+    """The most sites that a round can have, and the most pairs that it can add to the table.
+
+    Making room beforehand means that no kernel finds the table full, and no round is repeated.
+    """
+    sites = [merge.occurrences // lightest for merge in picked.merges]
+    # A site makes up to two pairs, and each has the merged id on one side and any id on the other.
+    new_pairs = 2 * sum(min(count, ids) for count in sites)
+    return min(sum(sites), cells // 2), min(new_pairs, cells)

@@ -1,0 +1,74 @@
+"""The start-up probes reach every training kernel, and notice when one is wrong."""
+
+import pytest
+
+from gputok.backends.gpu.emulator import Emulator
+from gputok.errors import MismatchError
+from gputok.training import gpu
+from gputok.training.gpu.counting import PieceCounter
+from gputok.training.gpu.piece_store import PieceStore
+from gputok.training.gpu.probe import probe_counting, probe_merging
+from gputok.training.pieces import Symbols
+from gputok.training.vocabulary import GrowingVocabulary
+from support import training_twins
+from support.devices import DEVICES, runtime_for
+from support.gpu import PLAIN, rig
+from support.training_twins import Compared, Twins
+
+KERNELS = {
+    *("lay_out", "find_breaks", "mark_merges", "compact"),
+    *("count_pairs", "update_counts", "move_counts", "select_best"),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_probe_for_merging_reaches_every_kernel(device):
+    runtime = Compared(runtime_for(device))
+    probe_merging(runtime)
+    assert runtime.launches.keys() == KERNELS
+
+
+def test_the_probe_for_merging_reaches_every_kernel_at_a_gpu_s_sizes():
+    twins = Twins()
+    probe_merging(twins)
+    assert twins.launches.keys() == KERNELS
+
+
+@pytest.mark.parametrize("kernel", ["count_pairs", "update_counts", "move_counts"])
+def test_counts_cut_to_32_bits_stop_training(monkeypatch, kernel):
+    right = getattr(training_twins, kernel)
+
+    def wrong(keys, counts, *arguments, **constants):
+        right(keys, counts, *arguments, **constants)
+        counts[counts > 0] %= 1 << 32
+
+    twins = Twins()
+    twins.name = "emulator"  # for the smaller probe
+    monkeypatch.setattr(training_twins, kernel, wrong)
+    monkeypatch.setattr(gpu, "open_runtime", lambda device: twins)
+    vocabulary = GrowingVocabulary([b"a"], 2)
+    for _ in range(2):  # a failure is not remembered as a pass
+        with pytest.raises(MismatchError, match="start-up probe: its merge"):
+            gpu.learn_merges("faulty", Symbols.of([([0, 0], 1)]), vocabulary)
+    assert not vocabulary.merges
+
+
+def test_the_probe_for_counting_grows_the_store():
+    emulator, host = Emulator(), rig("tiny-cl100k").host
+    probe_counting(PieceCounter(emulator, host), emulator.name, host, PLAIN)
+    kernels = emulator.take_counters().kernels
+    launches = [kernels[name].launches for name in ("count_copies", "store_pieces", "index_pieces")]
+    assert launches == [2, 2, 3]
+
+
+def test_wrong_copies_stop_counting(monkeypatch):
+    right = PieceStore.count_copies
+
+    def wrong(store, text, pieces):
+        copies = right(store, text, pieces)
+        store._bench.stream.fill(copies, 1)
+        return copies
+
+    monkeypatch.setattr(PieceStore, "count_copies", wrong)
+    with pytest.raises(MismatchError, match="start-up probe: it counts the piece"):
+        gpu.count_pieces("emulator", rig("tiny-gpt2").host, [], PLAIN)

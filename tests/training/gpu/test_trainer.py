@@ -1,0 +1,196 @@
+"""Whole trainings: against the reference and BpeTrainer, and what they cost."""
+
+import dataclasses
+import json
+import random
+from collections import Counter
+
+import pytest
+import tokenizers
+
+from gputok.backends.gpu.emulator import Emulator
+from gputok.patterns import BYTE_STAND_INS
+from gputok.training import gpu, reference
+from gputok.training.gpu.layout import Geometry
+from gputok.training.gpu.trainer import run_rounds
+from gputok.training.pieces import Symbols
+from gputok.training.vocabulary import GrowingVocabulary
+from support import data
+from support.devices import DEVICES, runtime_for
+from support.training_twins import Twins
+
+on_devices = pytest.mark.parametrize("device", DEVICES)
+
+LETTERS = [letter.encode() for letter in "abcdefghijklmnop"]
+
+
+def spelled(words):
+    return Symbols.of([([ord(c) - ord("a") for c in word], n) for word, n in words.items()])
+
+
+def check(runtime, symbols, vocabulary, geometry=None):
+    expected = vocabulary.copy()
+    reference.learn_merges(symbols, expected)
+    effort = run_rounds(runtime, symbols, vocabulary, geometry)
+    assert effort.backend == runtime.name
+    assert vocabulary.merges == expected.merges
+    return effort
+
+
+def tied_case(seed, merges):
+    """Few letters and few weights, with every rule that can leave a pair out or reuse an id."""
+    chance = random.Random(seed)
+    letters = LETTERS[: chance.choice((2, 3, 4, 8, 16))]
+
+    def word(longest):
+        runs = (chance.choice(letters) * chance.choice((1, 1, 1, 1, 2, 5)) for _ in range(longest))
+        return b"".join(runs)[: chance.randint(2, longest)]
+
+    words = {word(12).decode(): chance.choice((1, 1, 2, 3)) for _ in range(chance.randint(1, 60))}
+    vocabulary = GrowingVocabulary(
+        letters + sorted({word(4) for _ in range(chance.choice((0, 0, 5)))}),
+        len(letters) + merges,
+        min_count=chance.choice((1, 1, 3)),
+        max_length=chance.choice((None, None, 2, 3, 6)),
+        barred={word(3) for _ in range(chance.choice((0, 2, 12)))},
+    )
+    return spelled(words), vocabulary
+
+
+@on_devices
+@pytest.mark.parametrize("seed", range(6))
+def test_small_alphabets_full_of_ties(device, seed):
+    check(runtime_for(device, seed), *tied_case(seed, 20))
+
+
+@pytest.mark.parametrize("cases", [150, pytest.param(3000, marks=pytest.mark.full)])
+def test_the_rule_for_a_round_equals_one_merge_at_a_time(cases):
+    rounds = merges = 0
+    for seed in range(cases):
+        symbols, vocabulary = tied_case(seed, 60)
+        geometry = Geometry(32, 2, 32, 1, 16, 1 + seed % 2, (1, 16, 16)[seed % 3], least_slots=4)
+        rounds += check(Twins(), symbols, vocabulary, geometry).rounds
+        merges += len(vocabulary.merges)
+    assert rounds < merges
+
+
+@pytest.mark.parametrize("first", ["ab", "ca"])
+def test_a_merge_beside_a_barred_pair_ends_its_round(first):
+    words = {"cab": 10, first: 5, "de": 7}  # "cab" must come before "de"
+    vocabulary = GrowingVocabulary(LETTERS, 30, barred=[b"ca"])
+    check(Twins(), spelled(words), vocabulary)
+    assert vocabulary.tokens[len(LETTERS) :] == [b"ab", b"cab", b"de"]
+
+
+@on_devices
+def test_a_count_past_32_bits_wins(device):
+    words = {"ab": 9, "cd": (1 << 32) - 1, "efef": 1 << 31, "gh": (1 << 32) + 8, "ij": 1 << 61}
+    vocabulary = GrowingVocabulary(LETTERS, 30)
+    check(runtime_for(device), spelled(words), vocabulary)
+    assert vocabulary.tokens[len(LETTERS) :] == [b"ij", b"gh", b"ef", b"cd", b"efef", b"ab"]
+
+
+@on_devices
+@pytest.mark.parametrize("words", [{}, {"": 1}, {"a": 5}, {"a": 1, "b": 1}, {"ab": 1}])
+def test_running_out_of_pairs(device, words):
+    check(runtime_for(device), spelled(words), GrowingVocabulary(LETTERS, 1 << 40))
+
+
+def test_the_table_grows_with_the_pairs():
+    chance, twins = random.Random(0), Twins()
+    words = {"".join(chance.choices("ab", k=40)): 1 for _ in range(40)}
+    check(twins, spelled(words), GrowingVocabulary(LETTERS[:2], 100), Geometry(least_slots=4))
+    assert twins.launches["move_counts"] >= 4
+
+
+def test_a_round_takes_one_wait_four_launches_and_small_copies():
+    emulator = Emulator()
+    symbols, _ = tied_case(0, 0)
+
+    def cost(merges):
+        vocabulary = GrowingVocabulary(LETTERS, len(LETTERS) + merges, max_length=9)
+        geometry = dataclasses.replace(Geometry.of(emulator, 1024), least_slots=1 << 12)
+        return check(emulator, symbols, vocabulary, geometry).rounds, emulator.take_counters()
+
+    (first, start), (last, whole) = cost(1), cost(25)
+    rounds = last - first
+    assert rounds >= 5
+    assert (start.host_waits, whole.host_waits) == (first + 3, last + 3)  # and three uploads
+    for_runs = whole.kernels["find_breaks"].launches
+    assert whole.launches - start.launches - for_runs == 4 * rounds
+    assert whole.device_allocations == start.device_allocations
+    assert whole.pinned_allocations == start.pinned_allocations
+    assert whole.fills == start.fills
+    assert whole.bytes_uploaded - start.bytes_uploaded < 8192 * rounds
+
+
+def test_a_merged_pair_s_own_count_is_no_hot_address():
+    emulator = Emulator()
+    vocabulary = GrowingVocabulary(LETTERS, 30)
+    run_rounds(emulator, Symbols.of([([0, 1], 1)] * 1000), vocabulary)
+    assert vocabulary.merges == [(0, 1, 16)]
+    assert emulator.take_counters().kernels["update_counts"].hottest_atomic == 1
+
+
+@on_devices
+@pytest.mark.parametrize("length", [1 << 14, pytest.param(1 << 20, marks=pytest.mark.full)])
+def test_one_long_word_takes_near_linear_work(device, length):
+    runtime = runtime_for(device)
+
+    def work(size):
+        vocabulary = GrowingVocabulary(LETTERS, 100)
+        geometry = dataclasses.replace(Geometry.of(runtime, length // 4), group=2)
+        effort = run_rounds(runtime, spelled({"a" * size: 1}), vocabulary, geometry)
+        assert vocabulary.tokens[-1] == b"a" * size
+        assert effort.cells_scanned < 2 * size
+        return runtime.take_counters().work if device == "emulator" else effort.cells_scanned
+
+    work(2)
+    assert work(length) < 4.5 * work(length // 4)
+
+
+def as_bpe_trainer_starts(documents, size):
+    """Its merges and ids, and our trainer's starting point, with the pieces that it splits into."""
+    splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
+    theirs.pre_tokenizer = splitter
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size, initial_alphabet=splitter.alphabet(), show_progress=False
+    )
+    theirs.train_from_iterator(documents, trainer)
+    alphabet = {letter: id_ for id_, letter in enumerate(sorted(BYTE_STAND_INS))}
+    pieces = Counter(piece for text in documents for piece, _ in splitter.pre_tokenize_str(text))
+    symbols = Symbols.of([([alphabet[c] for c in piece], n) for piece, n in pieces.items()])
+    vocabulary = GrowingVocabulary([letter.encode() for letter in alphabet], size)
+    return json.loads(theirs.to_str())["model"], symbols, vocabulary
+
+
+def assert_same_model(vocabulary, model):
+    tokens = [token.decode() for token in vocabulary.tokens]
+    assert len(tokens) == vocabulary.size
+    assert [[tokens[a], tokens[b]] for a, b, _ in vocabulary.merges] == model["merges"]
+    assert {token: id_ for id_, token in enumerate(tokens)} == model["vocab"]
+
+
+@pytest.mark.parametrize(
+    ("text_bytes", "size"), [(20_000, 356), pytest.param(1 << 20, 2304, marks=pytest.mark.full)]
+)
+def test_the_emulator_learns_what_bpe_trainer_does(text_bytes, size, record_property):
+    model, symbols, vocabulary = as_bpe_trainer_starts(data.sample("prose", text_bytes), size)
+    effort = gpu.learn_merges("emulator", symbols, vocabulary)
+    assert effort.backend == "emulator"
+    assert_same_model(vocabulary, model)
+    record_property("effort", effort)
+
+
+@pytest.mark.full
+def test_prose_takes_at_most_1200_rounds_for_32768_tokens(record_property):
+    """The real rounds at a GPU's sizes, over the twins: the interpreter would take hours."""
+    with data.corpus("prose").open("rb") as lines:
+        documents = [json.loads(line)["text"] for line in lines]
+    model, symbols, vocabulary = as_bpe_trainer_starts(documents, 32768)
+    twins = Twins()
+    effort = run_rounds(twins, symbols, vocabulary, Geometry())
+    assert_same_model(vocabulary, model)
+    assert effort.rounds <= 1200
+    record_property("effort", (effort, len(symbols.ids), len(symbols), twins.launches))
