@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gputok import formats, native
+from gputok import formats
 from gputok.bulk import manifest, pipeline
 from gputok.bulk.dataset import Ragged, TokenDataset
 from gputok.bulk.folder import FileEntry, Folder
@@ -103,8 +103,6 @@ def stored_definition(folder: Folder, record: Record) -> Definition:
 
 
 def check_files(folder: Folder, record: Record, advance: Callable[[int, int], None]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
     def check(entry: FileEntry) -> str | None:
         try:
             for chunk in folder.chunks(entry):
@@ -113,11 +111,7 @@ def check_files(folder: Folder, record: Record, advance: Callable[[int, int], No
             return str(error)
         return None
 
-    pool = ThreadPoolExecutor(min(16, native.default_threads()))
-    try:
-        problems = [problem for problem in pool.map(check, manifest.files_of(record)) if problem]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    problems = [problem for problem in folder.each(check, manifest.files_of(record)) if problem]
     if problems:
         more = [f"And {len(problems) - 10:,} more."] if len(problems) > 10 else []
         remedy = "Delete what is damaged and run the command that made it again: it will resume."
@@ -138,7 +132,7 @@ def check_ids(
 ) -> FolderReport:
     """Encodes the start of some parts again, or with no `size` all of every part."""
     options, files = Options(**record["options"]), manifest.files_of(record)
-    reading = ReadOptions(**record["reading"] | {"keep": ()})
+    reading = ReadOptions(**record["reading"] | {"keep": (), "on_error": "skip"})
     sources = [Source(item["path"], item["size"], item["stamp"]) for item in record["inputs"]]
     corpus = Corpus._of(sources, reading)
     data = {split: TokenDataset(folder.path, split=split) for split in options.splits}

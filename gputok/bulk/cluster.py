@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gputok import formats
-from gputok.backends.settings import Settings
 from gputok.bulk import manifest
 from gputok.bulk.folder import Folder
 from gputok.bulk.job import Job
@@ -170,8 +169,8 @@ def run(
 ) -> Counter[str]:
     """Returns the bytes of text that each backend encoded."""
     total: Counter[str] = Counter()
-    settings = Settings.checked(device or tokenizer.device, tokenizer._engine.settings.verify, None)
-    device = settings.device
+    settings = tokenizer._engine.settings
+    device = device or settings.device
     with _connected(address) as ray:
         form = shape([node["Resources"] for node in ray.nodes() if node["Alive"]], device, workers)
         shared = ray.put((job, folder, tokenizer._snapshot, settings.verify))

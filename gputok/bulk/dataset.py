@@ -29,7 +29,7 @@ def _files(shard: Shard, role: str) -> list[FileEntry]:
 
 
 def _check(folder: Folder, file: FileEntry) -> None:
-    if folder.size(file["path"]) != file["size"]:
+    if not folder.has(file):
         raise InputError(
             f"{folder.locate(file['path'])} is missing or has the wrong size. "
             "Restore it, or run the command that made it again."

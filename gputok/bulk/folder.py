@@ -5,8 +5,9 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import IO, Any, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, TypedDict, TypeVar
 
 import numpy as np
 import xxhash
@@ -14,7 +15,10 @@ import xxhash
 from gputok.corpus.sources import WORK_FOLDER, explained, file_system, is_url, local_or_url
 from gputok.errors import InputError
 
+T = TypeVar("T")
+
 CHUNK = 8 << 20
+_WAITING_THREADS = 16
 # These show an object only once its upload is complete, and renaming there would copy it.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "r2", "hf"}
 
@@ -52,6 +56,17 @@ class Folder:
         with explained("read", self.locate(name)), contextlib.suppress(FileNotFoundError):
             return os.path.getsize(self.locate(name))
         return None
+
+    def has(self, entry: FileEntry) -> bool:
+        return self.size(entry["path"]) == entry["size"]
+
+    def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> Sequence[T]:
+        """Maps on several threads, because each call may wait for a network."""
+        pool = ThreadPoolExecutor(_WAITING_THREADS)
+        try:
+            return [*pool.map(function, items)]
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def read(self, name: str) -> bytes | None:
         with (

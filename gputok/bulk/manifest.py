@@ -85,7 +85,3 @@ def read_finished(folder: Folder) -> Record:
 
 def files_of(manifest: Record) -> list[FileEntry]:
     return [*(file for shard in manifest["shards"] for file in shard["files"]), *manifest["files"]]
-
-
-def is_present(folder: Folder, files: list[FileEntry]) -> bool:
-    return all(folder.size(file["path"]) == file["size"] for file in files)

@@ -39,7 +39,7 @@ def finished_manifest(folder: Folder, job: Job) -> Record | None:
     if record is None:
         return None
     _check_same(folder, record, job)
-    return record if manifest.is_present(folder, manifest.files_of(record)) else None
+    return record if all(folder.each(folder.has, manifest.files_of(record))) else None
 
 
 def inspect(folder: Folder, job: Job) -> Record | None:
@@ -99,18 +99,24 @@ def claim(folder: Folder, job: Job, rank: int, world_size: int) -> Iterator[None
         if stored is None:
             raise InputError(f"{folder.locate(JOB)} was removed while this run started.")
         _check_same(folder, stored, job)
+        if stored["reading"] != job.record()["reading"]:  # a rule was loosened, and must stay so
+            folder.write(JOB, manifest.dumps(job.record()))
         yield
 
 
 def receipts(folder: Folder, job: Job, numbers: Iterable[int]) -> dict[int, Record]:
     """Those of the parts that are finished, and whose files are still there."""
-    found = {}
     present = {f"{WORK_FOLDER}/{name}" for name in folder.list(WORK_FOLDER)}
-    for number in numbers:
-        name, receipt = manifest.receipt_name(number), None
-        if name in present:
-            with contextlib.suppress(InputError):  # a damaged receipt only means more work
-                receipt = manifest.read(folder, name)
-        if receipt and receipt["job"] == job.identity:
-            found[number] = receipt
-    return {n: r for n, r in found.items() if manifest.is_present(folder, manifest.files_of(r))}
+
+    def read(number: int) -> Record | None:
+        try:
+            receipt = manifest.read(folder, manifest.receipt_name(number))
+        except InputError:  # a damaged receipt only means more work
+            return None
+        if receipt is None or receipt["job"] != job.identity:
+            return None
+        files = manifest.files_of(receipt)
+        return receipt if all(map(folder.has, files)) else None
+
+    written = [number for number in numbers if manifest.receipt_name(number) in present]
+    return {receipt["part"]: receipt for receipt in folder.each(read, written) if receipt}

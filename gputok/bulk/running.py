@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gputok.backends.settings import Settings
 from gputok.bulk import cluster, finishing, machine, manifest, resuming
 from gputok.bulk.folder import Folder, open_folder
 from gputok.bulk.job import Job, Options, check_whole, choose_dtype, separated
@@ -96,6 +97,7 @@ def pretokenize(
     check_whole("world_size", world_size, 1)
     check_whole("rank", rank, 0, world_size - 1)
     check_whole("workers", 1 if workers is None else workers, 1)
+    device = None if device is None else Settings.checked(device, "off", None).device
     encoding = separated(
         tok,
         bos=bos,
@@ -141,7 +143,7 @@ def pretokenize(
                         backends = cluster.run(job, folder, tok, todo, advance=bar.advance, **how)
                     elif todo:
                         backends = machine.run(job, folder, tok, todo, advance=bar.advance, **how)
-                mine = resuming.receipts(folder, job, share)
+                mine = resuming.receipts(folder, job, share) if world_size > 1 else {}
                 record = _finish_if_ready(job, folder, tok)
     except GputokError:
         # A run that finishes first takes the work folder away from under the others.

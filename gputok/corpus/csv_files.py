@@ -41,7 +41,7 @@ def _rows(content: Content, reading: Reading) -> Iterator[tuple[int, list[str]]]
     # The module's limit is global, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_size, 2**31 - 1)))
     lines = each_line()
-    first = next((line for line in lines if line.strip()), "")
+    first = next((line for line in lines if line.strip(_DELIMITERS + " \r\n")), "")
     delimiter = options.delimiter or ("\t" if content.format == "tsv" else None)
     if hint := _EXCEL_HINT.fullmatch(first):
         delimiter, first = options.delimiter or hint[1], next(lines, "")

@@ -21,8 +21,7 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
 _ARCHIVE = re.compile(rb"PK\x03\x04|.{257}ustar[\0 ]", re.DOTALL)
-# Any line feed in UTF-16, or two Latin letters in a row.
-_UNMARKED_UTF16 = re.compile(rb"(?:[\t-~]\0){2}|(?:\0[\t-~]){2}|(?:[^\0]{2})+(?:\n\0|\0\n)")
+_LATIN_UTF16 = re.compile(rb"(?:[\t-~]\0){2}|(?:\0[\t-~]){2}")
 _JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
 _SPREAD_JSON = re.compile(rb"\s*(?:\[|\{[^\n]*(?<=[{\[,:])[ \t\r]*\n)")
 
@@ -60,6 +59,14 @@ class Stream(io.RawIOBase):
             filled += count
         self.position += filled
         return filled
+
+
+def _looks_like_utf16(head: bytes) -> bool:
+    """Without this test, some UTF-16 would pass for UTF-8 with a zero between its letters."""
+    if b"\0" not in head:
+        return False
+    beside_zero = max(head.count(b"\n\0"), head.count(b"\0\n"))
+    return bool(_LATIN_UTF16.match(head)) or 0 < beside_zero == head.count(b"\n")
 
 
 def _decompressed(stored: Stream, name: str) -> Stream:
@@ -140,7 +147,7 @@ class Content:
                 self.stream.read(len(mark))
                 encoding = marked
                 break
-        if encoding is None and b"\0" in head and _UNMARKED_UTF16.match(head):
+        if encoding is None and _looks_like_utf16(head):
             raise InputError(
                 f"{name} looks like UTF-16 with no byte-order mark. "
                 "Name its encoding (--encoding): utf-16-le, utf-16-be, or utf-8 if it is not."

@@ -1,0 +1,102 @@
+import os
+import pickle
+import threading
+import zipfile
+
+import pytest
+
+from gputok import Corpus, GputokWarning, InputError
+from support import jobs
+
+
+@pytest.fixture
+def tree(tmp_path):
+    root = tmp_path / "data [1]"
+    for name in ("b.txt", "a/z.TXT", "a/deep/y.txt", ".hidden.txt", ".git/x.txt", "README.md"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+    (root / "a/loop").symlink_to(root)
+    return root
+
+
+def test_a_folder_gives_its_data_files_by_name(tree):
+    assert list(Corpus(tree)) == ["a/deep/y.txt", "a/z.TXT", "b.txt"]
+
+
+def test_unknown_kinds_are_left_out_with_a_warning_unless_a_format_is_named(tree):
+    (tree / "c.py").write_text("code")
+    with pytest.warns(GputokWarning, match=r"Left out 1 files .*c\.py"):
+        assert "code" not in list(Corpus(tree))
+    assert list(Corpus(tree, format="text")) == [
+        "README.md",
+        "a/deep/y.txt",
+        "a/z.TXT",
+        "b.txt",
+        "code",
+    ]
+
+
+def test_globs_and_lists_keep_their_order(tree):
+    (tree / "a/loop").unlink()
+    assert list(Corpus([tree / "b.txt", f"{tree}/**/?.txt"])) == ["b.txt", "a/deep/y.txt", "b.txt"]
+    assert list(Corpus(f"file://{tree}/a/d*")) == ["a/deep/y.txt"]
+
+
+def test_output_inside_the_input_folder_is_not_read(tree):
+    before = list(Corpus(tree))
+    jobs.encode(tree, tree / "out", format="parquet")
+    assert list(Corpus(tree)) == before
+
+
+def test_small_files_share_a_batch_and_keep_their_places(tmp_path):
+    for number in range(300):
+        (tmp_path / f"{number:03}.txt").write_text("" if number % 7 == 0 else str(number))
+    (batch,) = pickle.loads(pickle.dumps(Corpus(tmp_path)))._batches()
+    assert (len(batch), batch.empty) == (257, 43)
+    for index in range(len(batch)):
+        assert batch.place(index) == f"{tmp_path}/{int(batch.texts[index]):03}.txt, line 1"
+
+
+def test_a_named_pipe_is_read_once(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    source = Corpus(tmp_path / "pipe")
+    texts = jobs.documents(2000)
+    writer = threading.Thread(target=jobs.write_jsonl, args=(tmp_path / "pipe", texts))
+    writer.start()
+    assert (list(source), source._repeatable) == (texts, False)
+    writer.join()
+
+
+def test_a_file_that_changes_after_listing_is_refused(tmp_path):
+    source = Corpus(jobs.write_jsonl(tmp_path / "a.jsonl", ["a"]))
+    jobs.write_jsonl(tmp_path / "a.jsonl", ["a", "b"])
+    with pytest.raises(InputError, match=r"a\.jsonl changed while it was being read"):
+        list(source)
+
+
+def test_an_archive_is_not_read_as_text(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.txt", "text")
+    with pytest.raises(InputError, match="zip or tar archive"):
+        list(Corpus(tmp_path / "a.zip"))
+
+
+@pytest.mark.parametrize(
+    ("paths", "options", "message"),
+    [
+        ("missing.jsonl", {}, r"missing\.jsonl: it does not exist"),
+        ("*.jsonl", {}, "No file matches"),
+        (".", {}, "has no files of a kind"),
+        ([], {}, "no inputs"),
+        (3, {}, "must be a path"),
+        ("nonsense://a", {}, "Protocol not known"),
+        ("-", {"format": "xml"}, "must be one of text, jsonl"),
+        ("-", {"encoding": "rot13"}, "not a text encoding"),
+        ("-", {"max_record_size": "big"}, "must be a size"),
+        ("-", {"split": "line", "separator": "x"}, "only one"),
+    ],
+)
+def test_wrong_arguments(tmp_path, monkeypatch, paths, options, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        Corpus(paths, **options)
