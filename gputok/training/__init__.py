@@ -1,1 +1,5 @@
-"""Training vocabularies."""
+"""Training vocabularies: count the distinct pieces of a corpus, then learn merges from them."""
+
+from gputok.training.run import train
+
+__all__ = ["train"]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gputok import native
+
 # No weight, and no count of a pair, reaches this. Every trainer may count in signed 64 bits.
 COUNT_LIMIT = 1 << 62
 
@@ -28,6 +30,39 @@ class PieceCounts:
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    @classmethod
+    def joined(cls, parts: Sequence["PieceCounts"]) -> "PieceCounts":
+        """One or more, end to end."""
+        lengths = np.concatenate([[0], *(part.lengths for part in parts)])
+        data = np.concatenate([part.data for part in parts])
+        return cls(data, np.cumsum(lengths), np.concatenate([part.weights for part in parts]))
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def slice(self, first: int, last: int) -> "PieceCounts":
+        offsets = self.offsets[first : last + 1]
+        data = self.data[offsets[0] : offsets[-1]]
+        return PieceCounts(data, offsets - offsets[0], self.weights[first:last])
+
+    def where(self, kept: NDArray[np.bool_]) -> "PieceCounts":
+        lengths = self.lengths
+        offsets = np.cumsum(np.append(0, lengths[kept]))
+        return PieceCounts(self.data[np.repeat(kept, lengths)], offsets, self.weights[kept])
+
+    def fingerprint(self) -> str:
+        """The sum of each piece's FNV-1a hash, folded, times its weight. Order plays no part."""
+        if native.available():
+            return f"{native.extension().weighted_hash(self.data, self.offsets, self.weights):016x}"
+        total = 0
+        for piece, weight in self.items():
+            hashed = 0xCBF29CE484222325
+            for byte in piece:
+                hashed = (hashed ^ byte) * 0x100000001B3 % 2**64
+            total += (hashed ^ hashed >> 32) * weight
+        return f"{total % 2**64:016x}"
 
     def items(self) -> list[tuple[bytes, int]]:
         data, ends = self.data.tobytes(), self.offsets.tolist()
@@ -57,6 +92,11 @@ class Symbols:
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    def where(self, kept: NDArray[np.bool_]) -> "Symbols":
+        lengths = np.diff(self.offsets)
+        offsets = np.cumsum(np.append(0, lengths[kept]))
+        return Symbols(self.ids[np.repeat(kept, lengths)], offsets, self.weights[kept])
 
     def items(self) -> list[tuple[list[int], int]]:
         ids, ends = self.ids.tolist(), self.offsets.tolist()

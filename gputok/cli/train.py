@@ -1,0 +1,143 @@
+"""gputok train"""
+
+import time
+from typing import Annotated, Any
+
+from typer import Option
+
+from gputok import training
+from gputok.cli import options, output
+from gputok.cli.options import Loading, Reading
+from gputok.errors import InputError
+from gputok.training.trained import record_path
+
+
+def _role(meaning: str) -> Any:
+    return Option(metavar="TOKEN", help=f"The special token that {meaning}.")
+
+
+@options.with_groups
+def train(
+    *,
+    inputs: options.Inputs,
+    outputs: Annotated[
+        list[str],
+        Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="X.json, X.tiktoken, or a folder for transformers. May be repeated.",
+        ),
+    ],
+    vocab_size: Annotated[
+        int, Option(metavar="N", help="All ids: bytes, special tokens and a base's count too.")
+    ],
+    model: Annotated[str, Option(metavar="NAME", help="The kind of vocabulary.")] = "bpe",
+    pattern: Annotated[
+        str | None,
+        Option(
+            metavar="REGEX", help="A regex, or a name like gpt2. Default: the base's, or cl100k."
+        ),
+    ] = None,
+    special_token: Annotated[
+        list[str] | None, Option(metavar="TOKEN", help="A special token. May be repeated.")
+    ] = None,
+    bos: Annotated[str | None, _role("starts a document")] = None,
+    eos: Annotated[str | None, _role("ends a document")] = None,
+    pad: Annotated[str | None, _role("pads a row")] = None,
+    min_frequency: Annotated[int, Option(metavar="N", help="Merge no rarer pair.")] = 0,
+    max_token_length: Annotated[
+        int | None, Option(metavar="BYTES", help="Learn no longer token.")
+    ] = None,
+    normalizer: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="nfc, nfd, nfkc, nfkd, lowercase, strip_accents. May be repeated."
+        ),
+    ] = None,
+    split_digits: Annotated[
+        bool, Option("--split-digits", help="Make each digit a piece of its own.")
+    ] = False,
+    base: Annotated[
+        str | None, Option(metavar="SOURCE", help="Extend this Hub id, tiktoken name or path.")
+    ] = None,
+    base_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="For a base that is a rank file: its pattern.")
+    ] = None,
+    base_special_token: Annotated[
+        list[str] | None,
+        Option(metavar="TOKEN=ID", help="For such a base: a special token. May be repeated."),
+    ] = None,
+    base_revision: Annotated[
+        str | None, Option(metavar="NAME", help="For a base on the Hub: a branch, tag or commit.")
+    ] = None,
+    weight: Annotated[
+        list[float] | None,
+        Option(metavar="W", help="How many times an INPUT counts. Give one for each, in order."),
+    ] = None,
+    memory_limit: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="For the distinct pieces. Default: half of the machine's."),
+    ] = None,
+    prune: Annotated[
+        bool, Option("--prune", help="Leave out the rarest pieces to stay within --memory-limit.")
+    ] = False,
+    reading: Reading,
+    device: options.Device = "auto",
+    verify: options.Verify = "sample",
+    threads: options.Threads = None,
+    quiet: options.Quiet = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Train a byte-level BPE vocabulary, or extend one."""
+    if weight and len(weight) != len(inputs):
+        raise InputError(
+            f"Found {output.counted(len(weight), 'weight')} for "
+            f"{output.counted(len(inputs), 'input')}. Give one --weight for each INPUT, and put a "
+            "glob in quotes."
+        )
+    if base is None and (base_pattern or base_special_token or base_revision):
+        raise InputError("The --base-... options describe a base, so they need --base.")
+    corpus = [reading.corpus([one]) for one in inputs] if weight else reading.corpus(inputs)
+    loading = Loading(base, base_pattern, base_special_token, base_revision)
+    old = None if base is None else loading.load("auto", "off", threads)
+    started = time.perf_counter()
+    tokenizer = training.train(
+        corpus,
+        vocab_size=vocab_size,
+        model=model,
+        pattern=pattern,
+        special_tokens=special_token or (),
+        bos=bos,
+        eos=eos,
+        pad=pad,
+        min_frequency=min_frequency,
+        max_token_length=max_token_length,
+        normalizer=normalizer or None,
+        split_digits=split_digits,
+        base=old,
+        weights=weight or None,
+        memory_limit=memory_limit,
+        prune=prune,
+        device=device,
+        verify=verify,
+        threads=threads,
+        progress=not quiet,
+        output=outputs,
+    )
+    seconds = time.perf_counter() - started
+
+    record = tokenizer.training
+    records = [str(record_path(path)) for path in outputs]
+    rows = {
+        "tokens": f"{tokenizer.vocab_size:,}",
+        "documents": f"{record['corpus']['documents']:,}",
+        "bytes of text": f"{record['corpus']['bytes']:,}",
+        "distinct pieces": f"{record['corpus']['distinct_pieces']:,}",
+        "counted on": tokenizer._backends["counting"],
+        "merged on": tokenizer._backends["merging"],
+        "seconds": f"{seconds:.2f}",
+        "saved": ", ".join([*outputs, *records]),
+    }
+    data = {"backends": tokenizer._backends, "seconds": seconds, "saved": [*outputs, *records]}
+    output.result(output.table(rows), record | data, as_json)

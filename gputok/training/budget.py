@@ -1,0 +1,191 @@
+"""Keeps the distinct pieces within a budget of memory, by refusing more or by pruning rare ones.
+
+The outcome follows from the final counts alone. So neither the device, the threads nor the order
+of the documents can change which pieces are kept, or whether there is an error.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Protocol
+
+import numpy as np
+
+from gputok.batch import TextBatch
+from gputok.definition import Definition, EncodeOptions
+from gputok.errors import InputError
+from gputok.reference import Reference
+from gputok.training.pieces import PieceCounts
+
+# What counting and merging need together, with room to spare on ordinary text.
+BYTES_PER_PIECE = 64
+BYTES_PER_BYTE = 32
+# At this budget the symbols still have 31-bit places.
+LARGEST_LIMIT = 64 * 10**9
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def default_limit() -> int:
+    """Half of the memory of this machine or container."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(Path(path).read_text()))
+    return min(min(sizes) // 2, LARGEST_LIMIT)
+
+
+def cost(pieces: int, length: int) -> int:
+    return BYTES_PER_PIECE * pieces + BYTES_PER_BYTE * length
+
+
+class PieceCounter(Protocol):
+    """See CpuCounter."""
+
+    def add_texts(self, texts: TextBatch, weight: int) -> None: ...
+    def add_counts(self, counts: PieceCounts, weight: int) -> None: ...
+    def size(self) -> tuple[int, int]: ...
+    def take(self) -> PieceCounts: ...
+    def take_shards(self) -> list[PieceCounts]: ...
+
+
+class ReferenceCounter:
+    """Counts in plain Python."""
+
+    def __init__(self, definition: Definition, options: EncodeOptions) -> None:
+        self._reference = Reference(definition)
+        self._options = options
+        self._counts: Counter[bytes] = Counter()
+        self._length = 0
+
+    def add_texts(self, texts: TextBatch, weight: int) -> None:
+        for index in range(len(texts)):
+            for segment in self._reference.segments(texts[index].decode(), self._options):
+                if isinstance(segment, bytes):
+                    self._add(segment, weight)
+
+    def add_counts(self, counts: PieceCounts, weight: int) -> None:
+        for piece, count in counts.items():
+            self._add(piece, count * weight)
+
+    def _add(self, piece: bytes, weight: int) -> None:
+        if piece not in self._counts:
+            self._length += len(piece)
+        self._counts[piece] += weight
+
+    def size(self) -> tuple[int, int]:
+        return len(self._counts), self._length
+
+    def take(self) -> PieceCounts:
+        counts, self._counts, self._length = self._counts, Counter(), 0
+        return PieceCounts.of(counts)
+
+    def take_shards(self) -> list[PieceCounts]:
+        return [self.take()]
+
+
+@dataclass(frozen=True)
+class Counted:
+    """`pruned` pieces were left out: all those whose weight was below `least_weight`."""
+
+    pieces: PieceCounts
+    pruned: int = 0
+    least_weight: int = 1
+
+
+class BudgetedCounter:
+    """With `prune`, counts that outgrow `limit` wait in a temporary file until all are known."""
+
+    def __init__(self, counter: PieceCounter, limit: int, prune: bool) -> None:
+        self._counter = counter
+        self._limit = limit
+        self._prune = prune
+        self._file: IO[bytes] | None = None
+        self._spills: list[list[int]] = []  # where each shard of each spill starts in the file
+
+    def close(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # a full disk, which has been reported
+                self._file.close()
+
+    def add_texts(self, texts: TextBatch, weight: int) -> None:
+        self._counter.add_texts(texts, weight)
+        self._keep_within_limit()
+
+    def add_counts(self, counts: PieceCounts, weight: int) -> None:
+        self._counter.add_counts(counts, weight)
+        self._keep_within_limit()
+
+    def finish(self) -> Counted:
+        if self._file is None:
+            counts = self._counter.take()
+            self._check(len(counts), len(counts.data))
+            return _fit(Counted(counts), self._limit)
+        self._spill()
+        result = Counted(PieceCounts.of({}))
+        for shard in self._totals(self._file):
+            fresh = shard.where(shard.weights >= result.least_weight)
+            pieces = PieceCounts.joined([result.pieces, fresh])
+            pruned = result.pruned + len(shard) - len(fresh)
+            result = _fit(Counted(pieces, pruned, result.least_weight), self._limit)
+        return result
+
+    def _keep_within_limit(self) -> None:
+        if cost(*self._counter.size()) > self._limit:
+            self._check(*self._counter.size())
+            self._spill()
+
+    def _check(self, pieces: int, length: int) -> None:
+        if cost(pieces, length) > self._limit and not self._prune:
+            raise InputError(
+                f"The corpus has at least {pieces:,} distinct pieces, which need "
+                f"{cost(pieces, length):,} bytes of memory, and the limit is {self._limit:,}. "
+                "Raise memory_limit (--memory-limit), or set it and leave out the rarest pieces "
+                "with prune=True (--prune)."
+            )
+
+    def _spill(self) -> None:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="gputok-counts-")  # noqa: SIM115
+            self._spills.append([])
+            for shard in self._counter.take_shards():
+                self._spills[-1].append(self._file.tell())
+                self._file.write(np.array([len(shard), len(shard.data)], np.int64).data)
+                for array in (shard.offsets, shard.weights, shard.data):
+                    self._file.write(array.data)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"Counts cannot be written to a temporary file: {error.strerror}. Free some space, "
+                "or point TMPDIR at a larger disk."
+            ) from None
+
+    def _totals(self, file: IO[bytes]) -> Iterator[PieceCounts]:
+        """The final counts, a shard at a time."""
+        for starts in zip(*self._spills, strict=True):
+            for start in starts:
+                file.seek(start)
+                pieces, length = np.frombuffer(file.read(16), np.int64).tolist()
+                offsets = np.frombuffer(file.read(8 * (pieces + 1)), np.int64)
+                weights = np.frombuffer(file.read(8 * pieces), np.int64)
+                data = np.frombuffer(file.read(length), np.uint8)
+                self._counter.add_counts(PieceCounts(data, offsets, weights), 1)
+            yield self._counter.take()
+
+
+def _fit(counted: Counted, limit: int) -> Counted:
+    """Raises the least weight just as far as it takes. Pieces of one weight stay or go together."""
+    pieces = counted.pieces
+    excess = cost(len(pieces), len(pieces.data)) - limit
+    if excess <= 0:
+        return counted
+    weights, groups = np.unique(pieces.weights, return_inverse=True)
+    saved = np.cumsum(np.bincount(groups, BYTES_PER_PIECE + BYTES_PER_BYTE * pieces.lengths))
+    least_weight = int(weights[np.searchsorted(saved, excess)]) + 1
+    kept = pieces.where(pieces.weights >= least_weight)
+    return Counted(kept, counted.pruned + len(pieces) - len(kept), least_weight)

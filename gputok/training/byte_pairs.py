@@ -1,0 +1,169 @@
+"""Byte-level BPE: the tokenizer before any new merge, its symbols, and the tokenizer after."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+
+from gputok import formats, patterns
+from gputok.backends.engine import Engine
+from gputok.definition import (
+    AddedToken,
+    ByteLevel,
+    BytePairModel,
+    Definition,
+    Digits,
+    Split,
+    SplitStage,
+)
+from gputok.errors import InputError, UnsupportedError
+from gputok.formats.ranks import resolve_pattern
+from gputok.formats.spelling import spell, unspell
+from gputok.reference import Reference
+from gputok.training.pieces import PieceCounts, Symbols
+from gputok.training.progress import Report
+from gputok.training.settings import NORMALIZERS, TrainingSettings
+from gputok.training.vocabulary import GrowingVocabulary
+
+DEFAULT_PATTERN = "cl100k"
+# In the order of their stand-ins, which is the order of their ids in tokenizers.
+ALPHABET = tuple(sorted((bytes([byte]) for byte in range(256)), key=spell))
+
+# Steps that are small enough for Ctrl-C to get between them.
+_BYTES_PER_STEP = 1 << 18
+_PIECES_PER_STEP = 1 << 16
+
+
+def starting_definition(settings: TrainingSettings, base: Definition | None) -> Definition:
+    """The tokenizer that training adds merges to."""
+    for token in settings.special_tokens:
+        if len(token) == 1 and unspell(token) not in (None, token.encode()):
+            raise InputError(
+                f"{token!r} cannot be a special token, since tokenizer.json spells a byte that "
+                "way. Choose a longer one."
+            )
+    if base is None:
+        start = _fresh(settings.special_tokens)
+    else:
+        start = formats.with_tokens(_with_all_bytes(base), settings.special_tokens, special=True)
+    if settings.vocab_size < start.vocab_size:
+        parts = "the 256 bytes" if base is None else f"the base's {base.vocab_size:,} ids"
+        raise InputError(
+            f"vocab_size is {settings.vocab_size:,}, but it is the total, and {parts} and the "
+            f"special tokens take {start.vocab_size:,} ids. Ask for at least that many."
+        )
+
+    stages = start.stages
+    if base is None or settings.pattern is not None:
+        stages = _stages(DEFAULT_PATTERN if settings.pattern is None else settings.pattern)
+    if settings.split_digits and Digits(individual=True) not in stages:
+        stages = (Digits(individual=True), *stages)
+    if settings.normalizer is not None:
+        start = replace(start, normalizers=tuple(NORMALIZERS[name] for name in settings.normalizer))
+    ids = {token.content: token.id for token in start.added_tokens}
+    return replace(
+        start,
+        stages=stages,
+        bos_id=ids[settings.bos] if settings.bos else start.bos_id,
+        eos_id=ids[settings.eos] if settings.eos else start.eos_id,
+        pad_id=ids[settings.pad] if settings.pad else start.pad_id,
+    )
+
+
+def _fresh(special_tokens: tuple[str, ...]) -> Definition:
+    """Special tokens come first, then the bytes. The model lists them as tokenizer.json would."""
+    added = [AddedToken(id_, text, special=True) for id_, text in enumerate(special_tokens)]
+    tokens = [unspell(text) or text.encode() for text in special_tokens]
+    literal_ids = frozenset(token.id for token in added if unspell(token.content) is None)
+    tokens += [byte for byte in ALPHABET if spell(byte) not in special_tokens]
+    model = BytePairModel(tuple(tokens), (), literal_ids=literal_ids)
+    return Definition(model, added_tokens=tuple(added))
+
+
+def _with_all_bytes(base: Definition) -> Definition:
+    present = set(_mergeable_tokens(base))
+    missing = [byte for byte in ALPHABET if byte not in present]
+    if not missing:
+        return base
+    return replace(base, model=replace(base.model, tokens=(*_padded_tokens(base), *missing)))
+
+
+def _padded_tokens(definition: Definition) -> list[bytes]:
+    tokens = definition.model.tokens
+    return [*tokens, *[b""] * (definition.vocab_size - len(tokens))]
+
+
+def _mergeable_tokens(definition: Definition) -> list[bytes]:
+    tokens = _padded_tokens(definition)
+    for id_ in definition.model.literal_ids:
+        tokens[id_] = b""
+    return tokens
+
+
+def _stages(name_or_regex: str) -> tuple[SplitStage, ...]:
+    """Text that the pattern does not match is kept, so that nothing is ever lost."""
+    pattern = resolve_pattern(name_or_regex)
+    if pattern.source == patterns.NAMED_PATTERNS["gpt2"]:
+        return (ByteLevel(),)
+    # In the dialect that it is saved in, so that loading the file gives this very tokenizer.
+    with contextlib.suppress(UnsupportedError):
+        pattern = patterns.translate(pattern, "tokenizers")
+    return Split(pattern), ByteLevel(use_regex=False)
+
+
+def starting_vocabulary(
+    start: Definition, settings: TrainingSettings, min_count: int, on_merge: Report
+) -> GrowingVocabulary:
+    # A file names a token by its spelling, so that must not be an added token's text either.
+    texts = [token.content for token in start.added_tokens]
+    barred = {text.encode() for text in texts} | {unspell(text) or b"" for text in texts}
+    return GrowingVocabulary(
+        _mergeable_tokens(start),
+        settings.vocab_size,
+        min_count=min_count,
+        max_length=settings.max_token_length,
+        barred=barred,
+        on_merge=on_merge,
+    )
+
+
+def starting_symbols(pieces: PieceCounts, engine: Engine) -> Symbols:
+    """Each piece as the engine's tokenizer encodes it."""
+    model = engine.definition.model
+    if model.merges == () and not model.ignore_merges:
+        return _bytes_as_symbols(pieces, engine.definition)
+    if engine.device == "reference":
+        encode = Reference(engine.definition).encode_piece
+        return Symbols.of([(encode(piece), weight) for piece, weight in pieces.items()])
+    ids, lengths = [], [np.zeros(1, np.int64)]
+    for first in range(0, len(pieces), _PIECES_PER_STEP):
+        edges = pieces.offsets[first : first + _PIECES_PER_STEP + 1]
+        encoded = engine.cpu.encode_pieces(pieces.data, edges[:-1], edges[1:])
+        ids.append(encoded.numpy()[0])
+        lengths.append(encoded.lengths)
+    return Symbols(np.concatenate(ids), np.cumsum(np.concatenate(lengths)), pieces.weights)
+
+
+def _bytes_as_symbols(pieces: PieceCounts, definition: Definition) -> Symbols:
+    by_byte = np.empty(256, np.int32)
+    for id_, token in enumerate(_mergeable_tokens(definition)):
+        if len(token) == 1:
+            by_byte[token[0]] = id_
+    ids = np.empty(len(pieces.data), np.int32)
+    for first in range(0, len(ids), _BYTES_PER_STEP):
+        step = slice(first, first + _BYTES_PER_STEP)
+        by_byte.take(pieces.data[step], out=ids[step], mode="wrap")
+    return Symbols(ids, pieces.offsets, pieces.weights)
+
+
+def finished_definition(start: Definition, vocabulary: GrowingVocabulary) -> Definition:
+    model = start.model
+    if not vocabulary.merges:
+        return start
+    tokens = (*_padded_tokens(start), *vocabulary.tokens[start.vocab_size :])
+    if model.merges is None:  # ids are ranks, so the new tokens merge last and in their order
+        return replace(start, model=replace(model, tokens=tokens))
+    # A merge into an old id can bring back a pair that has a rank, which it must keep.
+    ranked = set(model.merges)
+    fresh = [merge for merge in dict.fromkeys(vocabulary.merges) if merge not in ranked]
+    return replace(start, model=replace(model, tokens=tokens, merges=(*model.merges, *fresh)))

@@ -1,0 +1,50 @@
+"""Compares what two backends counted and learned."""
+
+from itertools import zip_longest
+
+from gputok.errors import MismatchError
+from gputok.training.pieces import PieceCounts
+from gputok.training.vocabulary import GrowingVocabulary, Merge
+
+# Up to this many pieces are compared one by one, and more only if their fingerprints differ.
+_MOST_LISTED_PIECES = 1 << 20
+
+
+def compare_pieces(device: str, found: PieceCounts, trusted: str, expected: PieceCounts) -> None:
+    if len(found) == len(expected) > _MOST_LISTED_PIECES:
+        same_size = len(found.data) == len(expected.data)
+        if same_size and found.fingerprint() == expected.fingerprint():
+            return
+    ours, theirs = dict(found.items()), dict(expected.items())
+    if ours != theirs:
+        piece = min(piece for piece, _ in ours.items() ^ theirs.items())
+        raise _mismatch(
+            f"The counts of the piece {piece[:60]!r} differ: {device} gave {ours.get(piece, 0):,}, "
+            f"and {trusted} gave {theirs.get(piece, 0):,}.",
+            trusted,
+        )
+
+
+def compare_merges(
+    device: str, found: GrowingVocabulary, trusted: str, expected: GrowingVocabulary
+) -> None:
+    for rank, (ours, theirs) in enumerate(zip_longest(found.merges, expected.merges)):
+        if ours != theirs:
+            raise _mismatch(
+                f"Merge {rank} differs: {device} learned {_shown(ours, found)}, and {trusted} "
+                f"learned {_shown(theirs, expected)}.",
+                trusted,
+            )
+
+
+def _shown(merge: Merge | None, vocabulary: GrowingVocabulary) -> str:
+    if merge is None:
+        return "no more"
+    return " + ".join(repr(vocabulary.tokens[id_][:60]) for id_ in merge[:2])
+
+
+def _mismatch(difference: str, trusted: str) -> MismatchError:
+    return MismatchError(
+        f"{difference} This is a fault in gputok or the hardware: please report it with "
+        f'`gputok doctor`. Meanwhile use device="{trusted}".'
+    )

@@ -1,0 +1,76 @@
+"""Counting pieces and learning merges in the native extension."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from gputok import native
+from gputok.backends.cpu import CpuBackend
+from gputok.batch import TextBatch
+from gputok.definition import EncodeOptions
+from gputok.errors import InputError
+from gputok.training.pieces import COUNT_LIMIT, PieceCounts, Symbols
+from gputok.training.vocabulary import GrowingVocabulary
+
+
+class CpuCounter:
+    """Adds up the pieces that `host` splits text into, on all of its threads."""
+
+    def __init__(self, host: CpuBackend, options: EncodeOptions) -> None:
+        self._host = host
+        self._options = options
+        self._counter = native.extension().PieceCounter()
+
+    def add_texts(self, texts: TextBatch, weight: int, arrival: str = "RAW") -> None:
+        host = self._host
+        if host.tables.reference_splits and arrival == "RAW":
+            texts, arrival = host.prepare(texts, self._options)[0], "FINISHED"
+        options, stage = host._options(self._options), host._arrival[arrival]
+        try:
+            self._counter.add_documents(
+                host._encoder, texts.view, stage, options, weight, host.threads
+            )
+        except ValueError as error:
+            raise InputError(f"A document cannot be counted: {error}.") from None
+
+    def add_counts(self, counts: PieceCounts, weight: int) -> None:
+        arrays = counts.data, counts.offsets, counts.weights
+        self._counter.add_pieces(*arrays, weight, self._host.threads)
+
+    def size(self) -> tuple[int, int]:
+        """The distinct pieces and their bytes. It may lack a few that were seen lately."""
+        return self._counter.pieces, self._counter.bytes
+
+    def take(self) -> PieceCounts:
+        """Empties the counter."""
+        return PieceCounts(*self._counter.take(self._host.threads)[:3])
+
+    def take_shards(self) -> list[PieceCounts]:
+        """Empties the counter. A piece is in the same shard every time."""
+        *arrays, edges = self._counter.take(self._host.threads)
+        counts = PieceCounts(*arrays)
+        return [counts.slice(first, last) for first, last in pairwise(edges.tolist())]
+
+
+def count_pieces(
+    host: CpuBackend, batches: Iterable[TextBatch], options: EncodeOptions, arrival: str = "RAW"
+) -> PieceCounts:
+    """Each distinct piece once. `arrival` says how far the documents have been prepared."""
+    counter = CpuCounter(host, options)
+    for texts in batches:
+        counter.add_texts(texts, 1, arrival)
+    return counter.take()
+
+
+def learn_merges(start: Symbols, vocabulary: GrowingVocabulary) -> None:
+    alphabet = len(vocabulary.tokens)
+    merger = native.extension().PairMerger(
+        start.ids,
+        start.offsets,
+        start.weights,
+        alphabet,
+        min(vocabulary.min_count, COUNT_LIMIT),
+        max(vocabulary.size - alphabet, 0),
+    )
+    while not vocabulary.is_full and (pair := merger.choose()):
+        if vocabulary.allows(*pair):
+            merger.merge(vocabulary.merge(*pair))

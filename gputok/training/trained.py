@@ -1,0 +1,74 @@
+"""A tokenizer that knows how it was trained, and saves that beside itself."""
+
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gputok import formats
+from gputok.backends.engine import Engine
+from gputok.definition import Definition
+from gputok.errors import InputError
+from gputok.formats.files import write_files
+from gputok.tokenizer import Tokenizer
+
+RECORD_VERSION = 1
+
+SavePath = str | os.PathLike[str]
+
+
+class TrainedTokenizer(Tokenizer):
+    """What `train` returns. `_backends` says what did the "counting" and the "merging"."""
+
+    def __init__(
+        self, engine: Engine, facts: Mapping[str, Any], backends: Mapping[str, str]
+    ) -> None:
+        super().__init__(engine)
+        self._facts = json.loads(json.dumps(facts))
+        self._backends = dict(backends)
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The record of the run. It holds nothing that depends on the machine or the time."""
+        tokenizer = {"vocab_size": self.vocab_size, "fingerprint": self.fingerprint}
+        return {"version": RECORD_VERSION, **copy.deepcopy(self._facts), "tokenizer": tokenizer}
+
+    def to(self, *args: Any, **keywords: Any) -> "TrainedTokenizer":
+        return TrainedTokenizer(super().to(*args, **keywords)._engine, self._facts, self._backends)
+
+    def save(self, path: SavePath) -> None:
+        """Writes `X.json`, `X.tiktoken` or a folder, and the record of the run beside it."""
+        record = json.dumps(self.training, indent=2, ensure_ascii=False) + "\n"
+        super().save(path)
+        write_files({record_path(path): record.encode()})
+
+
+def record_path(saved: SavePath) -> Path:
+    path = Path(os.path.expanduser(saved))
+    if path.is_dir():
+        return path / "training.json"
+    return path.with_name(f"{path.name.removesuffix('.json')}.training.json")
+
+
+def rehearse_saving(start: Definition, path: SavePath) -> None:
+    """Raises now what saving would raise after the work: for the place, or for the format."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"output must be X.json, X.tiktoken or a folder, not {path!r:.80}.")
+    target = Path(os.path.expanduser(path)).absolute()
+    nearest = next(folder for folder in (target, *target.parents) if os.path.exists(folder))
+    if nearest == target and not target.is_dir():
+        nearest = target.parent
+    try:
+        with tempfile.TemporaryDirectory(prefix=".gputok-", dir=nearest) as folder:
+            stand_in = Path(folder, "folder" if target.is_dir() else target.name)
+            if target.is_file():
+                stand_in.touch()
+            try:
+                formats.write(start, stand_in)
+            except InputError as error:
+                raise InputError(str(error).replace(str(stand_in), str(path))) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}.") from None

@@ -1,0 +1,100 @@
+// Piece counting and pair merging for Python: see gputok/training/cpu.py.
+#include "cpu/bindings.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
+#include "cpu/encoder.h"
+#include "cpu/training/pair_merger.h"
+#include "cpu/training/piece_counter.h"
+
+namespace gputok {
+namespace {
+
+// Lets Ctrl-C through.
+void check_signals() {
+  nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
+void check_layout(size_t size, const Array<i64>& offsets, const Array<i64>& weights) {
+  const std::span all = span_of(offsets);
+  if (all.size() != weights.size() + 1 || all.front() < 0 || size_t(all.back()) > size ||
+      !std::is_sorted(all.begin(), all.end())) {
+    throw nb::value_error("the offsets do not fit the pieces");
+  }
+}
+
+// See `fingerprint` in gputok/training/pieces.py.
+u64 weighted_hash(Array<u8> data, Array<i64> offsets, Array<i64> weights) {
+  check_layout(data.size(), offsets, weights);
+  u64 sum = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    u64 hash = 0xCBF29CE484222325;
+    for (i64 at = offsets.data()[i]; at < offsets.data()[i + 1]; ++at) {
+      hash = (hash ^ data.data()[at]) * 0x100000001B3;
+    }
+    sum += (hash ^ hash >> 32) * u64(weights.data()[i]);
+  }
+  return sum;
+}
+
+void bind_counter(nb::module_& module) {
+  nb::class_<PieceCounter>(module, "PieceCounter")
+      .def(nb::init<>())
+      .def("add_documents",
+           [](PieceCounter& self, const Encoder& encoder, const Documents& documents,
+              Arrival arrival, const Options& options, u64 weight, size_t threads) {
+             nb::gil_scoped_release released;
+             self.add_documents(encoder.front(), documents, arrival, options, weight, threads,
+                                check_signals);
+           })
+      .def("add_pieces",
+           [](PieceCounter& self, Array<u8> data, Array<i64> offsets, Array<i64> weights,
+              u64 weight, size_t threads) {
+             check_layout(data.size(), offsets, weights);
+             nb::gil_scoped_release released;
+             self.add_pieces(span_of(data), span_of(offsets), span_of(weights), weight, threads);
+           })
+      .def_prop_ro("pieces", [](PieceCounter& self) { return self.tally().pieces(); })
+      .def_prop_ro("bytes", [](PieceCounter& self) { return self.tally().bytes(); })
+      .def("take", [](PieceCounter& self, size_t threads) {
+        TalliedPieces out;
+        {
+          nb::gil_scoped_release released;
+          self.settle(threads);
+          out = self.tally().take(check_signals);
+        }
+        return nb::make_tuple(to_numpy(std::move(out.data)), to_numpy(std::move(out.offsets)),
+                              to_numpy(std::move(out.weights)), to_numpy(std::move(out.shards)));
+      });
+}
+
+// `choose` and `merge` keep the GIL: most calls are far shorter than a wait to get it back.
+void bind_merger(nb::module_& module) {
+  nb::class_<PairMerger>(module, "PairMerger")
+      .def("__init__",
+           [](PairMerger* self, Array<i32> ids, Array<i64> offsets, Array<i64> weights,
+              u32 alphabet, i64 min_count, size_t planned) {
+             check_layout(ids.size(), offsets, weights);
+             u32 largest = 0;
+             for (const i32 id : span_of(ids)) largest = std::max(largest, u32(id));
+             if (alphabet >> 30 || (ids.size() && largest >= alphabet)) {
+               throw nb::value_error("a symbol is not in the alphabet");
+             }
+             nb::gil_scoped_release released;
+             new (self) PairMerger(span_of(ids), span_of(offsets), span_of(weights), alphabet,
+                                   min_count, planned, check_signals);
+           })
+      .def("choose", &PairMerger::choose)
+      .def("merge", &PairMerger::merge);
+}
+
+Binder binder([](nb::module_& module) {
+  bind_counter(module);
+  bind_merger(module);
+  module.def("weighted_hash", weighted_hash);
+});
+
+}  // namespace
+}  // namespace gputok

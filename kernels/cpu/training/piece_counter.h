@@ -1,0 +1,38 @@
+// Splits documents on many threads, and counts their pieces.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "cpu/task_plan.h"
+#include "cpu/training/tally.h"
+
+namespace gputok {
+
+// One thread at a time may call it.
+class PieceCounter {
+ public:
+  PieceCounter();
+  ~PieceCounter();
+
+  // Each occurrence counts `weight` times. `poll` runs on this thread now and then, and may throw.
+  void add_documents(const Front& front, const Documents& documents, Arrival arrival,
+                     const Options& options, u64 weight, size_t threads,
+                     const std::function<void()>& poll);
+
+  // Pieces that were counted elsewhere. Each of their weights counts `weight` times.
+  void add_pieces(Text data, std::span<const i64> offsets, std::span<const i64> weights, u64 weight,
+                  size_t threads);
+
+  // Until `settle` is called, it lacks the pieces that the threads have only seen lately.
+  Tally& tally() { return tally_; }
+  void settle(size_t threads);
+
+ private:
+  struct Worker;
+
+  Tally tally_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+};
+
+}  // namespace gputok

@@ -1,0 +1,66 @@
+// How often each distinct piece occurs. Many threads add to it at once.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <mutex>
+
+#include "cpu/documents.h"
+
+namespace gputok {
+
+// Some occurrences of a piece, on their way to the tally.
+struct Sighting {
+  PieceKey key;     // of a long piece: its hash, and kLongPiece with its length
+  const u8* bytes;  // of a long piece
+  u64 weight;
+
+  static constexpr u64 kLongPiece = u64(kShortPieceBytes + 1) << 56;
+
+  static Sighting of_long(const u8* bytes, size_t length, u64 weight);
+};
+
+// The PieceCounts of gputok/training/pieces.py. Shard i has pieces [shards[i], shards[i + 1]).
+struct TalliedPieces {
+  Buffer<u8> data;
+  Buffer<i64> offsets, weights, shards;
+};
+
+class Tally {
+ public:
+  static constexpr size_t kShards = 64;
+
+  // Takes each shard's lock once. `scratch` is any buffer of the calling thread.
+  void add(std::span<const Sighting> sightings, Buffer<u32>& scratch);
+
+  size_t pieces() const { return pieces_; }
+  size_t bytes() const { return bytes_; }
+
+  // Empties the tally. A piece is in the same shard every time. `poll` may throw.
+  TalliedPieces take(const std::function<void()>& poll);
+
+ private:
+  // A long piece's key has the place of its length and bytes in `long_pieces`, not its length.
+  struct Slot {
+    PieceKey key;
+    u64 weight;
+  };
+
+  struct alignas(64) Shard {
+    std::mutex mutex;
+    std::vector<Slot> slots;
+    Buffer<u8> long_pieces;
+    size_t used = 0;
+
+    void make_room(size_t more);
+    size_t home(PieceKey key) const;
+    size_t add(const Sighting& sighting);  // gives the length of a piece that is new, else 0
+    Text text_of(const Slot& slot) const;
+  };
+
+  std::array<Shard, kShards> shards_;
+  std::atomic<size_t> pieces_{0}, bytes_{0}, turn_{0};
+};
+
+}  // namespace gputok
