@@ -134,6 +134,10 @@ class Vocabulary:
     # Bit `left | right << 8` is set if a merge can join these two bytes. Where it is clear, a
     # piece can be cut into fragments that merge on their own, with no whole-piece look-up.
     spans: NDArray[np.uint32]
+    # Tables of bits that only spare the CPU work. kernels/cpu describes each where it is read.
+    pair_filter: NDArray[np.uint32]  # pairs that may be in `pairs`
+    exceptions: NDArray[np.uint32]  # tokens that merging may not give
+    junctions: NDArray[np.uint32]  # pairs of characters that a merge may join
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,13 +36,14 @@ def compile_vocabulary(model: BytePairModel, special_ids: Set[int]) -> Vocabular
     else:
         merges, merged = _ranked(model.merges, barred, len(tokens))
     long_count = int(np.count_nonzero(lengths > SHORT_PIECE_BYTES))
+    pairs = hashing.empty_pair_table(len(tokens if merges is None else merges))
     vocabulary = Vocabulary(
         token_bytes=np.frombuffer(b"".join([*tokens, SLACK]), np.uint8),
         token_offsets=np.concatenate([[0], np.cumsum(lengths)], dtype=np.uint32, casting="unsafe"),
         byte_symbols=byte_symbols,
         unknown_id=NONE if model.unknown_id is None else model.unknown_id,
         fuse_unknown=model.fuse_unknown,
-        pairs=hashing.empty_pair_table(len(tokens if merges is None else merges)),
+        pairs=pairs,
         merged=merged,
         pieces=hashing.zeroed(hashing.slots_for(len(tokens) - long_count) * 8, np.uint32).reshape(
             -1, 8
@@ -50,10 +51,13 @@ def compile_vocabulary(model: BytePairModel, special_ids: Set[int]) -> Vocabular
         long_pieces=np.full(hashing.slots_for(long_count), NONE, np.uint32),
         longest=int(lengths.max(initial=0)),
         spans=np.zeros(65536 // 32, np.uint32),
+        pair_filter=np.zeros(len(pairs) // 8, np.uint32),
+        exceptions=np.zeros(1 << 12, np.uint32),
+        junctions=np.zeros(1 << 16, np.uint32),
     )
     native.extension().fill_vocabulary(vocabulary, merges, model.ignore_merges)
 
-    # Symbols meet across a dropped byte, and an unknown token does not spell the bytes it stands for.
+    # Symbols meet across a dropped byte, and an unknown token does not spell its bytes.
     missing = byte_symbols == NONE
     joins = missing[:, None] | missing | (model.unknown_id is not None and bool(missing.any()))
     vocabulary.spans[:] |= np.packbits(joins, bitorder="little").view(np.uint32)

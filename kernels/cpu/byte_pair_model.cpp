@@ -1,11 +1,15 @@
 #include "cpu/byte_pair_model.h"
 
+#include "cpu/junctions.h"
+
 namespace gputok {
 
-Merger::Merger(const Loops& loops, PairTable pairs, std::span<const u32> merged,
-               const u32* byte_symbols, u32 unknown_id, bool fuse_unknown)
+Merger::Merger(const Loops& loops, PairTable pairs, const u32* pair_filter,
+               std::span<const u32> merged, const u32* byte_symbols, u32 unknown_id,
+               bool fuse_unknown)
     : loops_(loops),
       pairs_(pairs),
+      pair_filter_(pair_filter),
       merged_(nullptr),
       own_symbols_(byte_symbols),
       symbols_(byte_symbols, byte_symbols + 256),
@@ -46,7 +50,7 @@ void Merger::drop_missing(PieceTask& task, Buffer<u8>& kept) const {
 }
 
 void Merger::merge(std::span<PieceTask> tasks, ModelScratch& scratch) const {
-  const MergeTables tables{pairs_, merged_, symbols_.data(), byte_ranks_.data()};
+  const MergeTables tables{pairs_, pair_filter_, merged_, symbols_.data(), byte_ranks_.data()};
   if (any_missing_) {
     size_t bytes = 0;
     for (const PieceTask& task : tasks) bytes += task.length;
@@ -81,17 +85,38 @@ void Merger::merge(std::span<PieceTask> tasks, ModelScratch& scratch) const {
   }
 }
 
+BytePairModel::BytePairModel(Merger merger, PieceTable pieces, LongPieceTable long_pieces,
+                             const u32* exceptions, const u32* junctions)
+    : merger_(std::move(merger)),
+      pieces_(pieces),
+      long_pieces_(long_pieces),
+      exceptions_(exceptions),
+      junctions_(junctions),
+      any_exception_(
+          std::any_of(exceptions, exceptions + kExceptionWords, [](u32 word) { return word; })) {}
+
+u32* BytePairModel::list_cuts(const PieceTask& piece, u32 base, u32* out) const {
+  // Words in an alphabet seldom have a cut, and are quick to merge.
+  const bool wide = piece.length >= 9 && piece.bytes[piece.length - 3] >= 0xE0;
+  const bool is_long = piece.length > (piece.bytes[piece.length - 1] < 0x80 ? 32 : kKeyBytes);
+  if (!(wide || is_long) || merger_.lacks_any(piece)) return out;
+  u32* const end = Junctions::list_cuts(junctions_, piece.bytes, piece.length, base, out);
+  if (!any_exception_) return end;
+  if (may_be_exception(piece.bytes, piece.length)) return out;
+  // A fragment gets no whole-piece look-up, so it is a piece of its own only if that is the same.
+  u32 start = 0;
+  for (const u32* cut = out; cut <= end; ++cut) {
+    const u32 stop = cut < end ? *cut - base : piece.length;
+    if (may_be_exception(piece.bytes + start, stop - start)) return out;
+    start = stop;
+  }
+  return end;
+}
+
 void BytePairModel::solve(std::span<PieceTask> tasks, ModelScratch& scratch) const {
-  constexpr size_t kAhead = 16;
-  const auto fetch = [&](const PieceTask& task) {
-    __builtin_prefetch(pieces_.slots +
-                       (key_hash(load_key(task.bytes, task.length)) & pieces_.mask));
-  };
-  for (size_t i = 0; i < kAhead && i < tasks.size(); ++i) fetch(tasks[i]);
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    if (i + kAhead < tasks.size()) fetch(tasks[i + kAhead]);
-    PieceTask& task = tasks[i];
+  for (PieceTask& task : tasks) {
     task.count = kNone;
+    if (!any_exception_ || !may_be_exception(task.bytes, task.length)) continue;
     if (task.length > kShortPieceBytes) {
       const u32 id = long_pieces_.find(task.bytes, task.length);
       if (id != kNone) task.ids[0] = id, task.count = 1;

@@ -10,8 +10,14 @@ namespace gputok {
 // Merging alone, with no whole-piece look-up.
 class Merger {
  public:
-  Merger(const Loops& loops, PairTable pairs, std::span<const u32> merged, const u32* byte_symbols,
-         u32 unknown_id, bool fuse_unknown);
+  Merger(const Loops& loops, PairTable pairs, const u32* pair_filter, std::span<const u32> merged,
+         const u32* byte_symbols, u32 unknown_id, bool fuse_unknown);
+
+  // Whether some byte of the piece has no symbol.
+  bool lacks_any(const PieceTask& task) const {
+    return any_missing_ && std::any_of(task.bytes, task.bytes + task.length,
+                                       [&](u8 byte) { return own_symbols_[byte] == kNone; });
+  }
 
   // Reads the ranks of all pairs of bytes from the pair table again.
   void read_byte_ranks();
@@ -24,23 +30,42 @@ class Merger {
 
   const Loops& loops_;
   PairTable pairs_;
+  const u32* pair_filter_;
   const u32* merged_;
   const u32* own_symbols_;  // kNone for a missing byte
   std::vector<u32> symbols_, byte_ranks_;
   bool any_missing_ = false, fuse_unknown_;
 };
 
+// A bit for each token that merging does not give, so that only a whole-piece look-up does. Few
+// vocabularies have any, and the others are spared that look-up.
+constexpr size_t kExceptionWords = 1 << 12;
+inline u32 exception_bit(const u8* bytes, u32 length) {
+  return (cache_hash(first_probe_key(bytes, std::min(length, kKeyBytes))) +
+          length * kKeyFactors[1]) >>
+         15;
+}
+
 class BytePairModel : public Model {
  public:
-  BytePairModel(Merger merger, PieceTable pieces, LongPieceTable long_pieces)
-      : merger_(std::move(merger)), pieces_(pieces), long_pieces_(long_pieces) {}
+  BytePairModel(Merger merger, PieceTable pieces, LongPieceTable long_pieces, const u32* exceptions,
+                const u32* junctions);
 
   void solve(std::span<PieceTask> tasks, ModelScratch& scratch) const override;
+  u32* list_cuts(const PieceTask& piece, u32 base, u32* out) const override;
 
  private:
+  bool may_be_exception(const u8* bytes, u32 length) const {
+    const u32 bit = exception_bit(bytes, length);
+    return exceptions_[bit >> 5] >> (bit & 31) & 1;
+  }
+
   Merger merger_;
   PieceTable pieces_;
   LongPieceTable long_pieces_;
+  const u32* exceptions_;
+  const u32* junctions_;
+  bool any_exception_;
 };
 
 }  // namespace gputok

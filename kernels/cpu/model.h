@@ -22,6 +22,10 @@ class Model {
 
   // Fills in each task's ids and count. Ids are below 2^24.
   virtual void solve(std::span<PieceTask> tasks, ModelScratch& scratch) const = 0;
+
+  // Lists `base` plus each place where a piece can be cut into fragments that, as pieces of their
+  // own, give its ids. There is room for one a byte. Cutting is never needed, only faster.
+  virtual u32* list_cuts(const PieceTask&, u32 /*base*/, u32* out) const { return out; }
 };
 
 }  // namespace gputok

@@ -9,8 +9,7 @@
 namespace gputok {
 namespace {
 
-constexpr u64 kBeingWritten = 1;  // in `high`, where every real key has a length
-constexpr u32 kLeastSlotBits = 12;
+constexpr u32 kLeastSlotBits = 12, kMostSlotBits = 26;
 
 // Taken once a call and when a generation is replaced, never for a piece.
 struct Registry {
@@ -28,7 +27,7 @@ Registry& registry = *[] {
 
 size_t record_words(const PieceTask& task) {
   if (task.length > kLongestCachedPiece) return 0;
-  if (task.length > kShortPieceBytes) return task.count + (task.length + 3) / 4;
+  if (task.length > kKeyBytes) return task.count + (task.length + 3) / 4;
   return task.count > kPackedIds ? task.count : 0;
 }
 
@@ -39,23 +38,23 @@ CacheGeneration::CacheGeneration(u32 slot_bits)
       slots_((size_t(1) << slot_bits) + kMostProbes),
       records_(kRecordWords << slot_bits) {}
 
-void CacheGeneration::place(PieceKey key, const PackedIds& value) {
+void CacheGeneration::place(CacheKey key, const PackedIds& value) {
   const size_t first = home(key);
   for (size_t at = first; at < first + kMostProbes; ++at) {
     CacheSlot& slot = slots_[at];
-    u64 high = __atomic_load_n(&slot.key.high, __ATOMIC_ACQUIRE);
-    if (high == key.high && slot.key.low == key.low) return;
-    if (high == 0 && __atomic_compare_exchange_n(&slot.key.high, &high, kBeingWritten, false,
-                                                 __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-      slot.key.low = key.low;
+    u64 low = __atomic_load_n(&slot.key.low, __ATOMIC_ACQUIRE);
+    if (low == key.low && slot.key.high == key.high) return;
+    if (low == 0 && __atomic_compare_exchange_n(&slot.key.low, &low, kBeingWritten, false,
+                                                __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+      slot.key.high = key.high;
       slot.value = value;
-      __atomic_store_n(&slot.key.high, key.high, __ATOMIC_RELEASE);
+      __atomic_store_n(&slot.key.low, key.low, __ATOMIC_RELEASE);
       return;
     }
   }
 }
 
-void CacheGeneration::insert(const PieceKey* keys, const PieceTask* tasks, size_t count) {
+void CacheGeneration::insert(const CacheKey* keys, const PieceTask* tasks, size_t count) {
   if (!count || is_full()) return;
   size_t words = 0;
   for (size_t i = 0; i < count; ++i) words += record_words(tasks[i]);
@@ -71,10 +70,10 @@ void CacheGeneration::insert(const PieceKey* keys, const PieceTask* tasks, size_
     PackedIds value{};
     if (const size_t size = record_words(task)) {
       std::memcpy(&records_[word], task.ids, 4 * task.count);
-      if (task.length > kShortPieceBytes) {
+      if (task.length > kKeyBytes) {
         std::memcpy(&records_[word + task.count], task.bytes, task.length);
       }
-      value = std::bit_cast<PackedIds>(RecordPlace{word, task.count, {}, kInRecord});
+      value = std::bit_cast<PackedIds>(RecordPlace{word, task.count, kInRecord});
       word += size;
     } else {
       for (u32 k = 0; k < task.count; ++k) std::memcpy(value.bytes + 3 * k, task.ids + k, 3);
@@ -88,17 +87,17 @@ void CacheGeneration::inherit(const CacheGeneration& old) {
   size_t entries = 0, word = 0;
   for (size_t at = 0; at < old.slots_.size(); ++at) {
     const CacheSlot& slot = old.slots_[at];
-    const u64 high = __atomic_load_n(&slot.key.high, __ATOMIC_ACQUIRE);
-    if (high <= kBeingWritten) continue;
+    const u64 low = __atomic_load_n(&slot.key.low, __ATOMIC_ACQUIRE);
+    if (low == 0 || low == kBeingWritten) continue;
     size_t to = home(slot.key);
     const size_t end = to + kMostProbes;
-    while (to < end && slots_[to].key.high) ++to;
+    while (to < end && slots_[to].key.low) ++to;
     if (to == end) continue;
     slots_[to] = slot;
     ++entries;
-    if (slot.value.count != kInRecord) continue;
-    auto place = std::bit_cast<RecordPlace>(slot.value);
-    const size_t size = place.ids + (high >> 63 ? (u32(high) + 3) / 4 : 0);
+    if (!is_in_record(slot.value)) continue;
+    RecordPlace place = record_place(slot.value);
+    const size_t size = place.ids + (long_length(slot.key) + 3) / 4;
     std::memcpy(&records_[word], old.record(place), 4 * size);
     place.word = word;
     slots_[to].value = std::bit_cast<PackedIds>(place);
@@ -158,7 +157,7 @@ void PieceCache::renew(Generation& held, size_t batch_bytes) {
   // Ordinary text has a new piece in every 100 bytes at first, and ever fewer after that.
   u32 slot_bits = std::clamp<u32>(std::bit_width(batch_bytes / 64), kLeastSlotBits, 21);
   if (held) slot_bits = std::max(slot_bits, held->slot_bits() + (held->slot_bits() < 20 ? 2 : 1));
-  slot_bits = make_room(slot_bits);
+  slot_bits = make_room(std::min(slot_bits, kMostSlotBits));
   Generation next;
   try {
     next = std::make_shared<CacheGeneration>(slot_bits);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <memory>
 
 #include "cpu/loops/loops.h"
@@ -13,17 +14,22 @@ namespace gputok {
 constexpr u32 kLongestCachedPiece = 1024;
 
 // Where a piece's ids are if they do not fit its slot. A long piece's bytes follow them, since its
-// key is only a hash. This overlays PackedIds, with the top bit of its count set.
+// key is only a hash. This overlays PackedIds.
 struct RecordPlace {
   u64 word;  // in the generation's records
   u32 ids;
-  u8 unused[3];
-  u8 marker;
+  u32 marker;  // kInRecord, which makes the count 0
 };
-constexpr u8 kInRecord = 0x80;
+constexpr u32 kInRecord = 1;
 
-// A key for a piece of more than kShortPieceBytes.
-inline PieceKey long_key(const u8* bytes, u32 length) {
+inline RecordPlace record_place(const PackedIds& value) {
+  return std::bit_cast<RecordPlace>(value);
+}
+inline bool is_in_record(const PackedIds& value) { return record_place(value).marker == kInRecord; }
+
+// `bytes` has slack after it.
+inline CacheKey cache_key(const u8* bytes, u32 length) {
+  if (length <= kKeyBytes) return first_probe_key(bytes, length);
   u64 hash = length;
   const auto mix = [&](const u8* block) {
     u64 words[2];
@@ -34,34 +40,37 @@ inline PieceKey long_key(const u8* bytes, u32 length) {
   };
   for (u32 at = 0; at + 16 < length; at += 16) mix(bytes + at);
   mix(bytes + length - 16);
-  return {hash, 0x80ull << 56 | length};
+  return {u64(length) << 32, hash | 1};
 }
+
+// The length of a long piece, or 0 for a piece that is its own key.
+inline u32 long_length(CacheKey key) { return u8(key.low) ? 0 : key.low >> 32; }
 
 class CacheGeneration {
  public:
   explicit CacheGeneration(u32 slot_bits);
 
   const CacheSlot* slots() const { return slots_.data(); }
-  u32 shift() const { return 64 - slot_bits_; }
+  u32 shift() const { return 32 - slot_bits_; }
   u32 slot_bits() const { return slot_bits_; }
-  size_t home(PieceKey key) const { return key_product(key) >> shift(); }
+  size_t home(CacheKey key) const { return cache_hash(key) >> shift(); }
   const u32* record(const RecordPlace& place) const { return &records_[place.word]; }
 
   // Most memory that a generation of this size uses.
   static size_t bytes(u32 slot_bits) { return (sizeof(CacheSlot) + 4 * kRecordWords) << slot_bits; }
 
-  const PackedIds* find(PieceKey key) const {
+  const PackedIds* find(CacheKey key) const {
     const size_t first = home(key);
     for (size_t at = first; at < first + kMostProbes; ++at) {
-      const u64 high = __atomic_load_n(&slots_[at].key.high, __ATOMIC_ACQUIRE);
-      if (high == key.high && slots_[at].key.low == key.low) return &slots_[at].value;
-      if (high == 0) break;
+      const u64 low = __atomic_load_n(&slots_[at].key.low, __ATOMIC_ACQUIRE);
+      if (low == key.low && slots_[at].key.high == key.high) return &slots_[at].value;
+      if (low == 0) break;
     }
     return nullptr;
   }
 
   // Remembers solved pieces, as far as there is room.
-  void insert(const PieceKey* keys, const PieceTask* tasks, size_t count);
+  void insert(const CacheKey* keys, const PieceTask* tasks, size_t count);
 
   // Takes over what a smaller generation holds. Nobody else may know of this one yet.
   void inherit(const CacheGeneration& old);
@@ -75,7 +84,7 @@ class CacheGeneration {
   static constexpr size_t kMostProbes = 16;
   static constexpr size_t kRecordWords = 4;  // for each slot
 
-  void place(PieceKey key, const PackedIds& value);
+  void place(CacheKey key, const PackedIds& value);
 
   const u32 slot_bits_;
   Pages<CacheSlot> slots_;

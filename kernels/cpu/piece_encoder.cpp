@@ -1,114 +1,162 @@
 #include "cpu/piece_encoder.h"
 
-#include <bit>
-
 namespace gputok {
 namespace {
 
-// Copies in blocks, so it reads and writes up to 8 ids too many. Gives the true end.
-u32* copy_ids(const u32* from, size_t count, u32* to) {
+// Copies in blocks of 32 bytes, so it reads and writes up to one too many. Gives the true end.
+template <typename T>
+T* copy_blocks(const T* from, size_t count, T* to) {
   size_t i = 0;
   do {
     std::memcpy(to + i, from + i, 32);
-  } while ((i += 8) < count);
+  } while ((i += 32 / sizeof(T)) < count);
   return to + count;
 }
-
-RecordPlace place_of(const PackedIds& value) { return std::bit_cast<RecordPlace>(value); }
 
 }  // namespace
 
 void PieceEncoder::encode(const Context& context, const u8* text, const u32* starts, u32 count,
                           Encoded& out) {
   const CacheGeneration& cache = context.cache;
-  u32 hit_count;
-  const u32 holes =
-      context.front.loops.probe(cache.slots(), cache.shift(), text, starts, count,
-                                hits_.resize(kPackedIds * count), &hit_count, holes_.resize(count));
+  const u32 holes = context.front.loops.probe(
+      cache.slots(), cache.shift(), text, starts, count, hits_.resize(kPackedIds * size_t(count)),
+      ids_before_.resize(count + 1), hole_pieces_.resize(count));
+  const size_t framing = context.options.prefix.size() + context.options.suffix.size();
+  size_t most_ids = ids_before_[count];
   holes_.resize(holes);
-  fillings_.resize(holes);
   for (u32 i = 0; i < holes; ++i) {
-    const u32 piece = holes_[i].piece, length = starts[piece + 1] - starts[piece];
+    const u32 piece = hole_pieces_[i], length = starts[piece + 1] - starts[piece];
     const u8* bytes = text + starts[piece];
-    const PieceKey key =
-        length > kShortPieceBytes ? long_key(bytes, length) : load_key(bytes, length);
+    const CacheKey key = cache_key(bytes, length);
+    __builtin_prefetch(cache.slots() + cache.home(key) + 1);
     __builtin_prefetch(cache.slots() + cache.home(key));
-    fillings_[i] = {key, bytes, nullptr, length, 0};
+    holes_[i] = {key, bytes, nullptr, length, 0, ids_before_[piece]};
+    most_ids += length + (bytes[0] == kEndEscape) * framing;
   }
   look_up(cache);
-  splice(context, hit_count, solve(context), out);
+  if (new_holes_.size()) {
+    deduplicate();
+    solve(context);
+    context.cache.insert(keys_.data(), tasks_.data(), tasks_.size());
+  }
+  splice(context, ids_before_[count], most_ids, out);
 }
 
 // Each loop only starts the memory accesses that the next one needs, so that they overlap.
 void PieceEncoder::look_up(const CacheGeneration& cache) {
-  for (Filling& filling : fillings_) {
-    filling.cached = cache.find(filling.key);
-    if (!filling.cached || filling.cached->count != kInRecord) continue;
-    const u32* record = cache.record(place_of(*filling.cached));
+  bool any_long = false;
+  for (Hole& hole : holes_) {
+    hole.cached = cache.find(hole.key);
+    if (!hole.cached || !is_in_record(*hole.cached)) continue;
+    const u32* record = cache.record(record_place(*hole.cached));
     __builtin_prefetch(record);
-    __builtin_prefetch(record + 12);
+    __builtin_prefetch(record + 10);
+    any_long |= hole.length > kKeyBytes;
   }
-  new_fillings_.clear();
-  for (u32 i = 0; i < fillings_.size(); ++i) {
-    Filling& filling = fillings_[i];
-    if (filling.cached && filling.length > kShortPieceBytes) {
-      const RecordPlace place = place_of(*filling.cached);
-      if (std::memcmp(cache.record(place) + place.ids, filling.bytes, filling.length)) {
-        filling.cached = nullptr;
-      }
-    }
-    if (!filling.cached && !is_escape(filling.bytes[0])) new_fillings_.push_back(i);
+  for (size_t i = 0; any_long && i < holes_.size(); ++i) {
+    Hole& hole = holes_[i];
+    if (!hole.cached || hole.length <= kKeyBytes) continue;
+    const RecordPlace place = record_place(*hole.cached);
+    if (std::memcmp(cache.record(place) + place.ids, hole.bytes, hole.length))
+      hole.cached = nullptr;
   }
+  u32* found = new_holes_.resize(holes_.size());
+  for (u32 i = 0; i < holes_.size(); ++i) {
+    *found = i;
+    found += !holes_[i].cached & !is_escape(holes_[i].bytes[0]);
+  }
+  new_holes_.end_at(found);
 }
 
-// Gives a bound on the number of ids that all holes need.
-size_t PieceEncoder::solve(const Context& context) {
+void PieceEncoder::deduplicate() {
   keys_.clear();
   tasks_.clear();
-  if (new_fillings_.size()) {
-    const u32 bits = std::bit_width(2 * new_fillings_.size()), mask = (1u << bits) - 1;
-    std::fill_n(seen_.resize(mask + 1), mask + 1, kNone);
-    size_t bytes = 0;
-    for (const u32 i : new_fillings_) {
-      Filling& filling = fillings_[i];
-      const auto is_same = [&](u32 task) {
-        return keys_[task].low == filling.key.low && keys_[task].high == filling.key.high &&
-               !std::memcmp(tasks_[task].bytes, filling.bytes, filling.length);
-      };
-      u32 at = key_product(filling.key) >> (64 - bits);
-      while (seen_[at] != kNone && !is_same(seen_[at])) at = (at + 1) & mask;
-      if (seen_[at] == kNone) {
-        seen_[at] = tasks_.size();
-        keys_.push_back(filling.key);
-        tasks_.push_back({filling.bytes, nullptr, filling.length, 0});
-        bytes += filling.length;
-      }
-      filling.task = seen_[at];
+  const u32 bits = std::bit_width(8 * new_holes_.size()), mask = (1u << bits) - 1;
+  std::fill_n(seen_.resize(mask + 1), mask + 1, kNone);
+  size_t bytes = 0;
+  for (const u32 i : new_holes_) {
+    Hole& hole = holes_[i];
+    const auto is_same = [&](u32 task) {
+      return keys_[task].low == hole.key.low && keys_[task].high == hole.key.high &&
+             (hole.length <= kKeyBytes ||
+              !std::memcmp(tasks_[task].bytes, hole.bytes, hole.length));
+    };
+    u32 at = cache_hash(hole.key) >> (32 - bits);
+    while (seen_[at] != kNone && !is_same(seen_[at])) at = (at + 1) & mask;
+    if (seen_[at] == kNone) {
+      seen_[at] = tasks_.size();
+      keys_.push_back(hole.key);
+      tasks_.push_back({hole.bytes, nullptr, hole.length, 0});
+      bytes += hole.length;
     }
-    u32* ids = solved_.resize(bytes);
-    for (PieceTask& task : tasks_) task.ids = ids, ids += task.length;
-    context.model.solve({tasks_.data(), tasks_.size()}, model_scratch_);
-    context.cache.insert(keys_.data(), tasks_.data(), tasks_.size());
+    hole.task = seen_[at];
   }
-  const size_t framing = context.options.prefix.size() + context.options.suffix.size();
-  size_t bound = 0;
-  for (const Filling& filling : fillings_) {
-    bound += filling.length + (filling.bytes[0] == kEndEscape ? framing : 0);
-  }
-  return bound;
+  solved_.resize(bytes);
 }
 
-void PieceEncoder::splice(const Context& context, u32 hit_count, size_t filled_count,
-                          Encoded& out) {
-  u32* to = out.ids.room(hit_count + filled_count);
+void PieceEncoder::solve(const Context& context) {
+  uncut_.clear();
+  fragment_text_.clear();
+  fragment_starts_.clear();
+  u32* ids = solved_.data();
+  for (PieceTask& task : tasks_) {
+    const u32 base = fragment_text_.size();
+    u32* const starts = fragment_starts_.room(task.length + 2);
+    u32* end = context.may_cut ? context.model.list_cuts(task, base, starts + 1) : starts + 1;
+    if (end == starts + 1) {
+      task.ids = ids;
+      ids += task.length;
+      uncut_.push_back(task);
+      continue;
+    }
+    *starts = base;
+    *end++ = base + task.length;
+    fragment_starts_.end_at(end);
+    fragment_text_.end_at(copy_blocks(task.bytes, task.length, fragment_text_.room(task.length)));
+    fragment_text_.push_back(kEndEscape);
+  }
+  context.model.solve({uncut_.data(), uncut_.size()}, model_scratch_);
+  if (fragment_text_.size()) solve_by_fragments(context);
+
+  const PieceTask* uncut = uncut_.data();
+  const size_t* end = fragment_ids_.ends.data();
+  size_t start = 0;
+  for (PieceTask& task : tasks_) {
+    if (task.ids) {
+      task.count = uncut++->count;
+    } else {
+      task.ids = &fragment_ids_.ids[start];
+      task.count = *end - start;
+      start = *end++;
+    }
+  }
+}
+
+void PieceEncoder::solve_by_fragments(const Context& context) {
+  constexpr size_t kTogether = 8192;
+  static const Options kPlain;
+  if (!fragment_encoder_) fragment_encoder_ = std::make_unique<PieceEncoder>();
+  const size_t count = fragment_starts_.size();
+  std::fill_n(fragment_starts_.room(9), 9, fragment_text_.size());
+  std::memset(fragment_text_.end(), 0, kKeyBytes);
+  fragment_ids_.clear();
+  for (size_t first = 0; first < count; first += kTogether) {
+    fragment_encoder_->encode({context.front, context.model, context.cache, kPlain, false},
+                              fragment_text_.data(), &fragment_starts_[first],
+                              std::min(kTogether, count - first), fragment_ids_);
+  }
+}
+
+void PieceEncoder::splice(const Context& context, u32 hit_count, size_t most_ids, Encoded& out) {
+  u32* to = out.ids.room(most_ids);
   u32 copied = 0;
-  for (size_t i = 0; i < holes_.size(); ++i) {
-    to = copy_ids(&hits_[copied], holes_[i].ids_before - copied, to);
-    copied = holes_[i].ids_before;
-    const Filling& filling = fillings_[i];
-    if (const PackedIds* value = filling.cached) {
-      if (value->count == kInRecord) {
-        to = copy_ids(context.cache.record(place_of(*value)), place_of(*value).ids, to);
+  for (const Hole& hole : holes_) {
+    to = copy_blocks(&hits_[copied], hole.ids_before - copied, to);
+    copied = hole.ids_before;
+    if (const PackedIds* value = hole.cached) {
+      if (is_in_record(*value)) {
+        const RecordPlace place = record_place(*value);
+        to = copy_blocks(context.cache.record(place), place.ids, to);
         continue;
       }
       for (u32 k = 0; k < kPackedIds; ++k) {
@@ -116,17 +164,17 @@ void PieceEncoder::splice(const Context& context, u32 hit_count, size_t filled_c
         to[k] &= 0xFFFFFF;
       }
       to += value->count;
-    } else if (!is_escape(filling.bytes[0])) {
-      to = copy_ids(tasks_[filling.task].ids, tasks_[filling.task].count, to);
-    } else if (filling.bytes[0] == kTokenEscape) {
-      *to++ = context.front.added_ids[escaped_token(filling.bytes)];
-    } else if (filling.bytes[0] == kEndEscape) {
+    } else if (!is_escape(hole.bytes[0])) {
+      to = copy_blocks(tasks_[hole.task].ids, tasks_[hole.task].count, to);
+    } else if (hole.bytes[0] == kTokenEscape) {
+      *to++ = context.front.added_ids[escaped_token(hole.bytes)];
+    } else if (hole.bytes[0] == kEndEscape) {
       for (const u32 id : context.options.suffix) *to++ = id;
       out.ends.push_back(to - out.ids.data());
       for (const u32 id : context.options.prefix) *to++ = id;
     }
   }
-  out.ids.end_at(copy_ids(&hits_[copied], hit_count - copied, to));
+  out.ids.end_at(copy_blocks(&hits_[copied], hit_count - copied, to));
 }
 
 }  // namespace gputok

@@ -1,6 +1,8 @@
 // Pieces to ids: the cache first, then the model, once for each distinct piece that is new.
 #pragma once
 
+#include <memory>
+
 #include "cpu/front.h"
 #include "cpu/model.h"
 #include "cpu/piece_cache.h"
@@ -23,6 +25,7 @@ class PieceEncoder {
     const Model& model;
     CacheGeneration& cache;
     const Options& options;
+    bool may_cut = true;
   };
 
   // Appends the ids of `count` pieces, as Splitter::split gives them. At a kEndEscape it appends
@@ -30,27 +33,36 @@ class PieceEncoder {
   void encode(const Context& context, const u8* text, const u32* starts, u32 count, Encoded& out);
 
  private:
-  // What is known about a Hole.
-  struct Filling {
-    PieceKey key;
+  // A piece that the first probe did not settle.
+  struct Hole {
+    CacheKey key;
     const u8* bytes;
     const PackedIds* cached;
     u32 length;
     u32 task;  // if it is not cached
+    u32 ids_before;
   };
 
   void look_up(const CacheGeneration& cache);
-  size_t solve(const Context& context);
-  void splice(const Context& context, u32 hit_count, size_t filled_count, Encoded& out);
+  void deduplicate();
+  void solve(const Context& context);
+  void solve_by_fragments(const Context& context);
+  void splice(const Context& context, u32 hit_count, size_t most_ids, Encoded& out);
 
-  Buffer<u32> hits_;
+  Buffer<u32> hits_, ids_before_, hole_pieces_;
   Buffer<Hole> holes_;
-  Buffer<Filling> fillings_;
-  Buffer<u32> new_fillings_, seen_;
-  Buffer<PieceKey> keys_;
-  Buffer<PieceTask> tasks_;
+  Buffer<u32> new_holes_, seen_;
+  Buffer<CacheKey> keys_;
+  Buffer<PieceTask> tasks_, uncut_;
   Buffer<u32> solved_;
   ModelScratch model_scratch_;
+
+  // The new pieces that could be cut are documents for a second encoder, and their fragments are
+  // its pieces.
+  Buffer<u8> fragment_text_;
+  Buffer<u32> fragment_starts_;
+  Encoded fragment_ids_;
+  std::unique_ptr<PieceEncoder> fragment_encoder_;
 };
 
 }  // namespace gputok

@@ -58,7 +58,8 @@ std::unique_ptr<Model> read_model(nb::handle vocabulary, const Loops& loops) {
   const Array<u32> pieces = field<u32>(vocabulary, "pieces");
   const Array<u32> long_pieces = field<u32>(vocabulary, "long_pieces");
   return std::make_unique<BytePairModel>(
-      Merger(loops, read_pairs(vocabulary, "pairs"), span_of(field<u32>(vocabulary, "merged")),
+      Merger(loops, read_pairs(vocabulary, "pairs"), field<u32>(vocabulary, "pair_filter").data(),
+             span_of(field<u32>(vocabulary, "merged")),
              field<u32>(vocabulary, "byte_symbols").data(),
              nb::cast<u32>(vocabulary.attr("unknown_id")),
              nb::cast<bool>(vocabulary.attr("fuse_unknown"))),
@@ -66,7 +67,8 @@ std::unique_ptr<Model> read_model(nb::handle vocabulary, const Loops& loops) {
       LongPieceTable{long_pieces.data(), u32(long_pieces.size() - 1),
                      nb::cast<u32>(vocabulary.attr("longest")),
                      field<u8>(vocabulary, "token_bytes").data(),
-                     field<u32>(vocabulary, "token_offsets").data()});
+                     field<u32>(vocabulary, "token_offsets").data()},
+      field<u32>(vocabulary, "exceptions").data(), field<u32>(vocabulary, "junctions").data());
 }
 
 }  // namespace gputok

@@ -63,8 +63,8 @@ class Splitter {
                  size_t classes);
 
   // Calls `take(starts, count)` for a few thousand pieces at a time, in order. Piece i is
-  // text[starts[i], starts[i + 1]). Each escape is a piece. A piece that a stage dropped has its
-  // first byte overwritten with kCutEscape.
+  // text[starts[i], starts[i + 1]), and the last start is repeated 8 times. Each escape is a piece.
+  // A piece that a stage dropped has its first byte overwritten with kCutEscape.
   template <typename Take>
   void split(Prepared& prepared, SplitScratch& scratch, Take take) const {
     constexpr size_t kWindowWords = 256;  // so that what `take` works on stays in the cache
@@ -77,6 +77,7 @@ class Splitter {
       end = loops_.list_bits(scratch.starts.data(), first, std::min(first + kWindowWords, words),
                              end);
       if (end - places < 2) continue;
+      std::fill_n(end, 8, end[-1]);
       take(static_cast<const u32*>(places), u32(end - places - 1));
       places[0] = end[-1];
       end = places + 1;

@@ -1,8 +1,7 @@
 // The loops behind gputok/compiler/vocabulary.py, which owns and sizes every array.
-#include <numeric>
-
 #include "cpu/bindings.h"
 #include "cpu/byte_pair_model.h"
+#include "cpu/junctions.h"
 
 namespace gputok {
 namespace {
@@ -32,16 +31,21 @@ class Builder {
         pieces_(writable<u32>(vocabulary, "pieces")),
         long_pieces_(writable<u32>(vocabulary, "long_pieces")),
         spans_(writable<u32>(vocabulary, "spans")),
-        merger_(best_loops(), pair_table(pairs_), span_of(field<u32>(vocabulary, "merged")),
+        pair_filter_(writable<u32>(vocabulary, "pair_filter")),
+        exceptions_(writable<u32>(vocabulary, "exceptions")),
+        junctions_(writable<u32>(vocabulary, "junctions")),
+        merger_(best_loops(), pair_table(pairs_), pair_filter_.data(),
+                span_of(field<u32>(vocabulary, "merged")),
                 field<u32>(vocabulary, "byte_symbols").data(),
                 nb::cast<u32>(vocabulary.attr("unknown_id")),
                 nb::cast<bool>(vocabulary.attr("fuse_unknown"))) {}
 
   void add_merge(u32 left, u32 right, u32 rank) {
     insert_pair(pairs_, left, right, rank);
+    set(pair_filter_, filter_bit(pair_table(pairs_), pair_key(left, right)));
     if (!length(left) || !length(right)) return;
-    const u32 bit = bytes(left)[length(left) - 1] | bytes(right)[0] << 8;
-    spans_.data()[bit >> 5] |= 1u << (bit & 31);
+    set(spans_, bytes(left)[length(left) - 1] | bytes(right)[0] << 8);
+    Junctions::add(junctions_.data(), {bytes(left), length(left)}, {bytes(right), length(right)});
   }
 
   // Under tiktoken's rule a token has as many merges as it has splits, but only one ever runs:
@@ -49,6 +53,7 @@ class Builder {
   // so the table can be built from short tokens to long ones.
   void derive_merges() {
     std::vector<std::vector<u32>> by_length;
+    derived_.resize(tokens());
     for (u32 id = 0; id < tokens(); ++id) {
       if (length(id) >= by_length.size()) by_length.resize(length(id) + 1);
       by_length[length(id)].push_back(id);
@@ -57,26 +62,29 @@ class Builder {
       merge_tokens(by_length[size], [&](u32 id, const PieceTask& task) {
         if (task.count != 2 || length(task.ids[0]) + length(task.ids[1]) != size) return;
         add_merge(task.ids[0], task.ids[1], id);
+        derived_[id] = true;
       });
       if (size == 2) merger_.read_byte_ranks();
     }
   }
 
   void add_whole_pieces(bool ignore_merges) {
-    std::vector<u32> ids;
+    std::vector<u32> unsure;
     for (u32 id = 0; id < tokens(); ++id) {
-      if (length(id)) ids.push_back(id);
+      if (id + 16 < tokens()) __builtin_prefetch(slot(key_hash(key(id + 16))));
+      if (id < derived_.size() && derived_[id]) {
+        add_piece(id, &id, 1);
+      } else if (length(id)) {
+        unsure.push_back(id);
+      }
     }
-    if (!ignore_merges) {
-      merger_.read_byte_ranks();
-      merge_tokens(ids,
-                   [&](u32 id, const PieceTask& task) { add_piece(id, task.ids, task.count); });
-      return;
-    }
-    for (size_t i = 0; i < ids.size(); ++i) {
-      if (i + 16 < ids.size()) __builtin_prefetch(slot(key_hash(key(ids[i + 16]))));
-      add_piece(ids[i], &ids[i], 1);
-    }
+    merger_.read_byte_ranks();
+    merge_tokens(unsure, [&](u32 id, const PieceTask& task) {
+      if (!ignore_merges) return add_piece(id, task.ids, task.count);
+      add_piece(id, &id, 1);
+      if (task.count != 1 || task.ids[0] != id)
+        set(exceptions_, exception_bit(bytes(id), length(id)));
+    });
   }
 
  private:
@@ -84,6 +92,8 @@ class Builder {
   static WritableArray<T> writable(nb::handle owner, const char* name) {
     return nb::cast<WritableArray<T>>(owner.attr(name), false);
   }
+
+  static void set(WritableArray<u32>& bits, u32 bit) { bits.data()[bit >> 5] |= 1u << (bit & 31); }
 
   u32 tokens() const { return offsets_.size() - 1; }
   u32 length(u32 id) const { return offsets_.data()[id + 1] - offsets_.data()[id]; }
@@ -129,7 +139,8 @@ class Builder {
   const u8* bytes_;
   Array<u32> offsets_;
   WritableArray<u64> pairs_;
-  WritableArray<u32> pieces_, long_pieces_, spans_;
+  WritableArray<u32> pieces_, long_pieces_, spans_, pair_filter_, exceptions_, junctions_;
+  std::vector<bool> derived_;
   Merger merger_;
   std::vector<PieceTask> tasks_;
   Buffer<u32> symbols_;

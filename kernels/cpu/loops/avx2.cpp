@@ -76,12 +76,16 @@ struct BitPlaces {
 };
 constexpr BitPlaces kBitPlaces;
 
+GPUTOK_INLINE u32* list_byte(u32 bits, Vector base, u32* out) {
+  const auto* places = reinterpret_cast<const __m128i*>(kBitPlaces.of[bits]);
+  store(out, _mm256_add_epi32(base, _mm256_cvtepu8_epi32(_mm_loadl_epi64(places))));
+  return out + __builtin_popcount(bits);
+}
+
 GPUTOK_INLINE u32* list_word(u64 bits, u32 base, u32* out) {
   Vector at = _mm256_set1_epi32(base);
   for (int i = 0; i < 8; ++i, bits >>= 8) {
-    const auto* places = reinterpret_cast<const __m128i*>(kBitPlaces.of[bits & 255]);
-    store(out, _mm256_add_epi32(at, _mm256_cvtepu8_epi32(_mm_loadl_epi64(places))));
-    out += __builtin_popcount(bits & 255);
+    out = list_byte(bits & 255, at, out);
     at = _mm256_add_epi32(at, _mm256_set1_epi32(8));
   }
   return out;
@@ -161,6 +165,45 @@ GPUTOK_INLINE void transcode_run(const Unit*& at, const Unit* end, u8*& out, con
       at += 8;
     }
   }
+}
+
+GPUTOK_INLINE void load_keys(const u8* text, const u32* starts, CacheKey* keys) {
+  const Vector lengths = _mm256_sub_epi32(load(starts + 1), load(starts));
+  alignas(32) volatile u32 masks[8];  // loading each is cheaper than extracting it
+  *reinterpret_cast<volatile Vector*>(masks) =
+      _mm256_slli_epi32(_mm256_min_epu32(lengths, _mm256_set1_epi32(kKeyBytes + 1)), 4);
+  for (int i = 0; i < 8; ++i) {
+    const u8* mask = reinterpret_cast<const u8*>(kCacheKeyMasks.of) + masks[i];
+    store_half(keys + i, _mm_andnot_si128(load_half(text + starts[i]), load_half(mask)));
+  }
+}
+
+GPUTOK_INLINE void place_keys(const CacheKey* keys, u32 shift, u32* places) {
+  const auto products = [&](int i) {
+    return _mm256_mullo_epi32(load(keys + i), load_twice(kKeyFactors));
+  };
+  const Vector sums = _mm256_hadd_epi32(_mm256_hadd_epi32(products(0), products(2)),
+                                        _mm256_hadd_epi32(products(4), products(6)));
+  const Vector hashes =
+      _mm256_permutevar8x32_epi32(sums, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  store(places, _mm256_slli_epi32(_mm256_srlv_epi32(hashes, _mm256_set1_epi32(shift)), 5));
+}
+
+// With AVX an aligned load of 16 bytes is atomic, and x86 keeps loads in order.
+GPUTOK_INLINE bool holds_key(const CacheSlot* slot, const CacheKey& key) {
+  const __m128i held = _mm_load_si128(reinterpret_cast<const __m128i*>(&slot->key));
+  const int same = _mm_movemask_epi8(_mm_cmpeq_epi8(held, load_half(&key)));
+  asm volatile("" ::"r"(same) : "memory");
+  return same == 0xFFFF;
+}
+
+GPUTOK_INLINE size_t select(bool condition, size_t yes, size_t no) {
+  return __builtin_expect_with_probability(condition, true, 0.5) ? yes : no;
+}
+
+GPUTOK_INLINE u32* list_repeats(const u32* values, u32 base, u32* out) {
+  const Vector same = _mm256_cmpeq_epi32(load(values), load(values + 1));
+  return list_byte(_mm256_movemask_ps(_mm256_castsi256_ps(same)), _mm256_set1_epi32(base), out);
 }
 
 GPUTOK_INLINE void unpack_ids(const PackedIds& packed, u32* ids) {

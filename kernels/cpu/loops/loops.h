@@ -9,6 +9,7 @@
 #include "core/pair_table.h"
 #include "core/piece_table.h"
 #include "core/text.h"
+#include "cpu/loops/cache_slot.h"
 #include "cpu/loops/key.h"
 
 namespace gputok {
@@ -28,28 +29,18 @@ struct Openings {
   u8 nibbles[4][16];  // low and high of the first byte, then of the second
 };
 
-// Up to five ids of 24 bits, then their count. See piece_cache.h for the other use.
-struct alignas(16) PackedIds {
-  u8 bytes[15];
-  u8 count;
-};
-constexpr u32 kPackedIds = 5;
-
-struct alignas(32) CacheSlot {
-  PieceKey key;
-  PackedIds value;
-};
-
-// A piece that the first probe of the cache did not settle.
-struct Hole {
-  u32 piece;
-  u32 ids_before;
-};
-
 constexpr u32 kNoRank = 0x3FFFFFF;  // above every rank, and still fits with a position beside it
+
+// Most pairs that merging asks for do not exist. A small table of bits says so without a trip to
+// memory. A pair's bit is set if it is in the pair table.
+constexpr u32 kFilterBits = 4;
+GPUTOK_INLINE u32 filter_bit(const PairTable& pairs, u64 key) {
+  return pair_hash(key) & (kFilterBits * (pairs.mask + 1) - 1);
+}
 
 struct MergeTables {
   PairTable pairs;
+  const u32* pair_filter;   // kFilterBits for each slot of `pairs`: see filter_bit
   const u32* merged;        // null if a merge's rank is its id
   const u32* byte_symbols;  // 256
   const u32* byte_ranks;    // by `left << 8 | right`; kNoRank if they do not merge
@@ -88,10 +79,11 @@ struct Loops {
   // Lists the set bits of words [first, last). It may write 8 entries past those.
   u32* (*list_bits)(const u64* bits, size_t first, size_t last, u32* out);
 
-  // Looks each piece up in its home slot. Writes the ids of the hits, and lists the other pieces.
-  // Piece i is text[starts[i], starts[i + 1]). Gives the number of holes.
+  // Looks each piece up in its home slot, and writes the ids of the hits. Piece i is
+  // text[starts[i], starts[i + 1]), and 8 more starts that lie in the text follow. Lists the
+  // other pieces as holes, and gives their number. `ids_before` has `pieces + 1` entries.
   u32 (*probe)(const CacheSlot* slots, u32 shift, const u8* text, const u32* starts, u32 pieces,
-               u32* ids, u32* id_count, Hole* holes);
+               u32* ids, u32* ids_before, u32* holes);
 
   void (*merge_group[kMergeGroups])(const MergeTables&, PieceTask* tasks, size_t count);
   void (*merge_long)(const MergeTables&, PieceTask& task, u32* scratch);

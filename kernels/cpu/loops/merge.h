@@ -4,18 +4,10 @@ GPUTOK_INLINE u32 merged_symbol(const MergeTables& tables, u32 rank) {
   return tables.merged ? tables.merged[rank] : rank;
 }
 
-// A look-up whose slot is on its way from memory.
-struct PendingRank {
+// A pair that may have a rank, and the entry of a piece's `order` that the rank goes in.
+struct Question {
   u64 key;
-  u32 home;
-  u32 position;
-
-  GPUTOK_INLINE void ask(const PairTable& pairs, u32 left, u32 right, u32 at) {
-    key = pair_key(left, right);
-    home = pair_hash(key) & pairs.mask;
-    position = at;
-    __builtin_prefetch(pairs.slots + home);
-  }
+  u32* entry;
 };
 
 // One piece of at most Width bytes, in the middle of merging.
@@ -27,7 +19,6 @@ struct alignas(32) Merging {
   u32 order[Width + 8];    // `rank << 6 | position` of the pair that starts there; then a spare
   u32 symbols[Width + 2];  // from index 1
   u8 next[Width + 1], previous[Width + 1];  // `previous` is an index into `symbols`
-  PendingRank pending[2];
 
   GPUTOK_INLINE void start(const MergeTables& tables, const PieceTask& task) {
     const u8* bytes = task.bytes;
@@ -40,21 +31,24 @@ struct alignas(32) Merging {
     symbols[0] = symbols[task.length + 1] = kEdge;
   }
 
-  GPUTOK_INLINE void merge(const MergeTables& tables, u32 best) {
+  GPUTOK_INLINE Question* ask(const MergeTables& tables, u32 left, u32 right, u32 at,
+                              Question* out) {
+    const u64 key = pair_key(left, right);
+    const u32 bit = filter_bit(tables.pairs, key);
+    order[at] = kNoRank << 6 | at;
+    *out = {key, order + at};
+    return out + (tables.pair_filter[bit >> 5] >> (bit & 31) & 1);
+  }
+
+  GPUTOK_INLINE Question* merge(const MergeTables& tables, u32 best, Question* out) {
     const u32 at = best & 63, symbol = merged_symbol(tables, best >> 6);
     const u32 gone = next[at], after = next[gone], before = previous[at];
     symbols[at + 1] = symbol;
     order[gone] = ~0u;
     next[at] = after;
     previous[after] = at + 1;
-    pending[0].ask(tables.pairs, symbols[before], symbol, before ? before - 1 : Width);
-    pending[1].ask(tables.pairs, symbol, symbols[after + 1], at);
-  }
-
-  GPUTOK_INLINE void receive(const MergeTables& tables) {
-    for (const PendingRank& asked : pending) {
-      order[asked.position] = find_rank(tables.pairs, asked.key, asked.home) << 6 | asked.position;
-    }
+    out = ask(tables, symbols[before], symbol, before ? before - 1 : Width, out);
+    return ask(tables, symbol, symbols[after + 1], at, out);
   }
 
   GPUTOK_INLINE void finish(PieceTask& task) const {
@@ -72,6 +66,7 @@ void merge_group(const MergeTables& shared, PieceTask* tasks, size_t count) {
   const MergeTables tables = shared;
   Merging<Width> pieces[kTogether];
   u32 active[kTogether], best[kTogether];
+  Question questions[2 * kTogether + 1];
   for (size_t first = 0; first < count; first += kTogether) {
     const u32 size = count - first < kTogether ? count - first : kTogether;
     for (u32 i = 0; i < size; ++i) pieces[i].start(tables, tasks[first + i]), active[i] = i;
@@ -83,8 +78,17 @@ void merge_group(const MergeTables& shared, PieceTask* tasks, size_t count) {
         kept += order < kNoRank << 6;
       }
       left = kept;
-      for (u32 i = 0; i < left; ++i) pieces[active[i]].merge(tables, best[i]);
-      for (u32 i = 0; i < left; ++i) pieces[active[i]].receive(tables);
+      Question* end = questions;
+      for (u32 i = 0; i < left; ++i) end = pieces[active[i]].merge(tables, best[i], end);
+      const auto home = [&](const Question* asked) {
+        return pair_hash(asked->key) & tables.pairs.mask;
+      };
+      for (Question* asked = questions; asked < end; ++asked) {
+        __builtin_prefetch(tables.pairs.slots + home(asked));
+      }
+      for (Question* asked = questions; asked < end; ++asked) {
+        *asked->entry &= find_rank(tables.pairs, asked->key, home(asked)) << 6 | 63;
+      }
     }
     for (u32 i = 0; i < size; ++i) pieces[i].finish(tasks[first + i]);
   }

@@ -49,6 +49,34 @@ GPUTOK_INLINE void transcode_run(const Unit*& at, const Unit* end, u8*& out, con
   }
 }
 
+// The first-probe keys of eight pieces.
+GPUTOK_INLINE void load_keys(const u8* text, const u32* starts, CacheKey* keys) {
+  for (int i = 0; i < 8; ++i)
+    keys[i] = first_probe_key(text + starts[i], starts[i + 1] - starts[i]);
+}
+
+// How many bytes into the cache the home slots of eight keys are.
+GPUTOK_INLINE void place_keys(const CacheKey* keys, u32 shift, u32* places) {
+  for (int i = 0; i < 8; ++i) places[i] = (cache_hash(keys[i]) >> shift) * sizeof(CacheSlot);
+}
+
+// If it does, then what is read from the slot afterwards is whole.
+GPUTOK_INLINE bool holds_key(const CacheSlot* slot, const CacheKey& key) {
+  const u64 low = __atomic_load_n(&slot->key.low, __ATOMIC_ACQUIRE);
+  return !((low ^ key.low) | (slot->key.high ^ key.high));
+}
+
+// `condition ? yes : no` without a branch.
+GPUTOK_INLINE size_t select(bool condition, size_t yes, size_t no) {
+  return no + ((yes - no) & -size_t(condition));
+}
+
+// Lists `base + i` for each of eight values that equals the next. It may write 8 entries.
+GPUTOK_INLINE u32* list_repeats(const u32* values, u32 base, u32* out) {
+  for (int i = 0; i < 8; ++i) *out = base + i, out += values[i] == values[i + 1];
+  return out;
+}
+
 // Writes 8 words at most, of which the first `packed.count` are the ids.
 GPUTOK_INLINE void unpack_ids(const PackedIds& packed, u32* ids) {
   for (u32 i = 0; i < kPackedIds; ++i) {

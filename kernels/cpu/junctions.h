@@ -1,0 +1,73 @@
+// Where a piece can be cut because no merge joins its two sides.
+//
+// A boundary between two characters goes away only by a merge whose left symbol ends there and
+// whose right symbol starts there. So it is enough to know how the merges' symbols end and start.
+// In Chinese or Japanese text the fragments are one or two characters, and nearly all are cached.
+#pragma once
+
+#include <cstring>
+#include <span>
+
+#include "core/text.h"
+
+namespace gputok {
+
+// Two tables of 2^20 bits. A bit that is set by chance only costs a cut.
+class Junctions {
+ public:
+  static constexpr size_t kWords = 2 << 15;
+
+  // Records a merge of two symbols that are not empty.
+  static void add(u32* bits, std::span<const u8> left, std::span<const u8> right) {
+    if (is_continuation(right[0])) return;
+    const auto set = [bits](u32 bit) { bits[bit >> 5] |= 1u << (bit & 31); };
+    size_t last = left.size() - 1;
+    while (last && is_continuation(left[last]) && left.size() - last < 4) --last;
+    const u32 width = character_bytes(right[0]);
+    if (!is_continuation(left[last]) && right.size() >= width) {
+      u32 before = 0, after = 0;
+      std::memcpy(&before, &left[last], left.size() - last);
+      std::memcpy(&after, right.data(), width);
+      return set(whole_bit(before, after));
+    }
+    const bool has_second = width > 1 && right.size() > 1;
+    for (u32 second = 0; second < 64; ++second) {
+      set(partial_bit(left.back(), right[0], has_second ? right[1] : second));
+    }
+  }
+
+  // Lists `base` plus each place inside the piece where it can be cut. It has slack after it, and
+  // is a stretch of valid UTF-8, though it may start or end inside a character.
+  static u32* list_cuts(const u32* bits, const u8* bytes, u32 length, u32 base, u32* out) {
+    const auto has = [bits](u32 bit) { return bits[bit >> 5] >> (bit & 31); };
+    u32 at = 0, before = 0;
+    while (at < length && is_continuation(bytes[at])) ++at;
+    while (at < length) {
+      u32 word;
+      std::memcpy(&word, bytes + at, 4);
+      const u32 width = (0xE5000000u >> (word >> 3 & 30) & 3) + 1;  // by the first four bits
+      const u32 after = word & ~0u >> (32 - 8 * width);
+      *out = base + at;
+      if (at) {
+        out +=
+            ~(has(whole_bit(before, after)) | has(partial_bit(bytes[at - 1], word, word >> 8))) & 1;
+      }
+      before = after;
+      at += width;
+    }
+    return out;
+  }
+
+ private:
+  // Both symbols hold the whole character on their side.
+  static u32 whole_bit(u32 before, u32 after) {
+    return (u64(before) << 32 | after) * 0x9E3779B97F4A7C15ull >> 44;
+  }
+
+  // One of them does not, so only the nearest bytes are known.
+  static u32 partial_bit(u32 last, u32 first, u32 second) {
+    return 1u << 20 | (first & 63) << 14 | (second & 63) << 8 | last;
+  }
+};
+
+}  // namespace gputok
