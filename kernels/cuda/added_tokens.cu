@@ -52,20 +52,24 @@ GPUTOK_INLINE u32 find_openings(Text text, u32 chunk, const u32* openings) {
   return found;
 }
 
-// Also gives `next_marks` and `chosen` their first values. `candidates` must be zero.
+// Also gives `next_marks` and `chosen` their first values. `candidates` must be zero. Most tiles
+// have no match, and `tile_has_match` lets the next two steps skip them.
 extern "C" __global__ void __launch_bounds__(kTileThreads)
     find_added(Text text, DocumentStarts documents, bool skip_rewritten, AddedPass pass,
                u32 longest, AddedRules rules, const u8* modes, const u32* marks, u32* next_marks,
-               u32* candidates, u32* chosen, u32* answers) {
+               u32* candidates, u32* chosen, u32* answers, u8* tile_has_match) {
   const u32 chunk = thread_index();
-  if (chunk >= text.chunks()) return;
-  const u32 own_marks = marks[chunk];
-  next_marks[chunk] = own_marks;
-  chosen[chunk] = 0;
+  u32 left = 0;
+  if (chunk < text.chunks()) {
+    const u32 own_marks = marks[chunk];
+    left = find_openings(text, chunk, pass.openings) & ~(own_marks >> kHigh);
+    next_marks[chunk] = own_marks;
+    chosen[chunk] = 0;
+  }
 
   const u32 first = chunk * kChunkBytes, last = first + kChunkBytes;
   u32 found = 0, reach = last;
-  for (u32 left = find_openings(text, chunk, pass.openings) & ~(own_marks >> kHigh); left;) {
+  while (left) {
     const u32 bit = take_bit(left), start = first + bit;
     const u32 room = next_start(marks, start + 1, min(start + longest, text.size)) - start;
     const AddedMatch match = pass.longest_match(text.bytes + start, room, modes);
@@ -80,15 +84,17 @@ extern "C" __global__ void __launch_bounds__(kTileThreads)
   }
   if (found) atomicOr(candidates + chunk, found);
   set_bits(candidates, kHigh, last, reach);
+  const bool any = __syncthreads_or(found != 0);
+  if (threadIdx.x == 0) tile_has_match[blockIdx.x] = any;
 }
 
 // A match that is inside no other is chosen whatever came before it. Its thread goes on through
 // the matches that overlap it, and those that overlap them, so each is visited at most once.
 extern "C" __global__ void __launch_bounds__(kTileThreads)
-    choose_added(Text text, AddedRules rules, const u32* candidates, const u32* answers,
-                 u32* chosen) {
+    choose_added(Text text, AddedRules rules, const u8* tile_has_match, const u32* candidates,
+                 const u32* answers, u32* chosen) {
   const u32 chunk = thread_index();
-  if (chunk >= text.chunks()) return;
+  if (chunk >= text.chunks() || !tile_has_match[blockIdx.x]) return;
   const u32 own = candidates[chunk];
   for (u32 left = own & ~(own >> kHigh) & kChunkMask; left;) {
     u32 at = chunk * kChunkBytes + take_bit(left);
@@ -148,10 +154,10 @@ struct Stripper {
 };
 
 extern "C" __global__ void __launch_bounds__(kTileThreads)
-    cut_added(Text text, AddedRules rules, const u32* marks, const u32* chosen, const u32* answers,
-              u32* next_marks, u32* tokens) {
+    cut_added(Text text, AddedRules rules, const u8* tile_has_match, const u32* marks,
+              const u32* chosen, const u32* answers, u32* next_marks, u32* tokens) {
   const u32 chunk = thread_index();
-  if (chunk >= text.chunks()) return;
+  if (chunk >= text.chunks() || !tile_has_match[blockIdx.x]) return;
   const u32 own = chosen[chunk] & kChunkMask;
   if (!own) return;
   atomicOr(tokens + chunk, own);

@@ -91,10 +91,14 @@ class AddedTokenFinder:
         """Queue one pass. `candidates` must be zero."""
         launch, rules = self._bench.launch, self._rules
         chosen = self._bench.scratch.take("chosen", text.chunks)
+        matched = self._bench.scratch.take("tile has match", text.tiles, np.uint8)
         grid = text.tiles, TILE_THREADS
         launch(
             "find_added", *grid, text.text, text.documents, search.raw, search.trie, search.longest,
-            rules, text.modes, marks, next_marks, candidates, chosen, answers,
+            rules, text.modes, marks, next_marks, candidates, chosen, answers, matched,
         )  # fmt: skip
-        launch("choose_added", *grid, text.text, rules, candidates, answers, chosen)
-        launch("cut_added", *grid, text.text, rules, marks, chosen, answers, next_marks, tokens)
+        launch("choose_added", *grid, text.text, rules, matched, candidates, answers, chosen)
+        launch(
+            "cut_added", *grid, text.text, rules, matched, marks, chosen, answers, next_marks,
+            tokens,
+        )  # fmt: skip

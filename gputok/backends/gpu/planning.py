@@ -24,7 +24,7 @@ class Limits:
     stretch_bytes: int = 64 << 20
     # Bytes of text for each slot of the table of distinct misses. Chinese text, which has the most
     # of them, fills under half of the slots.
-    bytes_per_claim: int = 8
+    bytes_per_claim: int = 12
 
     def __post_init__(self) -> None:
         if not 1 <= self.sub_batch_bytes <= self.stretch_bytes < 1 << KIND_SHIFT:

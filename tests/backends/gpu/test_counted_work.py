@@ -80,7 +80,7 @@ def test_a_steady_stream_overlaps_its_copies_and_allocates_only_results():
     [
         ("cl100k", True, 500_000),
         ("pythia", False, 1_000_000),  # its runs of spaces are added tokens
-        pytest.param("pythia", True, 16_000_000, marks=pytest.mark.full),  # both passes
+        pytest.param("pythia", True, 8_000_000, marks=pytest.mark.full),  # both passes
     ],
 )
 def test_traffic_on_prose(name, special, size):

@@ -3,8 +3,10 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
+from gputok.backends.gpu import sources
 from gputok.backends.gpu.geometry import (
     KIND_SHIFT,
     THREAD_PIECE_BYTES,
@@ -68,6 +70,28 @@ def test_a_full_table_of_misses_costs_only_repeated_merges(device, bytes_per_cla
         backend = tokenizer.backend(device, seed, bytes_per_claim=bytes_per_claim)
         tokenizer.check(backend, [" " + " ".join(words * 2)], large=True)
         assert backend.last_work.thread_pieces + backend.last_work.warp_pieces > len(words)
+
+
+def twelve_bytes_with_one_hash() -> tuple[str, str]:
+    """Found with a copy of `hash_text`, which must not have changed for this to prove anything."""
+    source = sources.cuda_source("pieces.cu")
+    assert all(step in source for step in ("length * 0x85EBCA6Bu", "* 0x9E3779B1u", "hash >> 15"))
+    words = np.random.default_rng(0).integers(ord("a"), ord("z"), (300_000, 12), np.uint8)
+    hashes = np.full(len(words), 12 * 0x85EBCA6B % 2**32, np.uint32)
+    for column in words.view("<u4").T:
+        hashes = (hashes ^ column) * np.uint32(0x9E3779B1)
+        hashes ^= hashes >> 15
+    order = np.argsort(hashes)
+    at = np.flatnonzero(np.diff(hashes[order]) == 0)[0]
+    return words[order[at]].tobytes().decode(), words[order[at + 1]].tobytes().decode()
+
+
+@on_devices
+def test_pieces_with_one_hash_are_told_apart(device):
+    tokenizer = rig("tiny-gpt2")
+    backend = tokenizer.backend(device)
+    tokenizer.check(backend, twelve_bytes_with_one_hash() * 3)
+    assert backend.last_work.thread_pieces == 2
 
 
 @on_devices
