@@ -113,10 +113,12 @@ class Check:
         """Passes only if tests ran on the device and none was skipped."""
         results = self.work / f"{name}.xml"
         results.unlink(missing_ok=True)
-        chosen = ["-m", "gpu"] if self.device == "cuda" else ["-m", "not gpu", "-k", "emulator"]
+        chosen = ["-m", "gpu"] if self.device == "cuda" else ["-p", "support.rehearsal"]
         options = ["-q", "-rfEs", "-p", "no:cacheprovider", "-n", workers, f"--junitxml={results}"]
         command = [*wrapper, sys.executable, "-m", "pytest", *options, *chosen, *files]
-        step = self.run(name, command, **settings)
+        # So that a rehearsal finds the tests that would need a download.
+        offline = {"GPUTOK_TEST_DATA": str(self.work / "no-data"), "HF_HUB_OFFLINE": "1"}
+        step = self.run(name, command, **offline, **settings)
         if not step.problem:
             counts = ElementTree.parse(results).find("testsuite").attrib
             step.tests = int(counts["tests"])
@@ -198,11 +200,13 @@ def main() -> int:
     check = Check("emulator" if arguments.rehearse else "cuda", work, arguments.seconds)
     if check.build():
         workers = min(len(os.sched_getaffinity(0)) // 2, 6)
-        tested = check.test("tests", kernel_tests(ROOT / "tests"), workers=workers)
+        files = kernel_tests(ROOT / "tests")
+        tested = check.test("tests", files, workers=workers)
         if not tested.problem:  # a wrong answer is never timed
             benchmark = [sys.executable, ROOT / "benchmarks" / "gpu.py"]
             check.run("throughput", [*benchmark, "--device", check.device, "--output", throughput])
-        check.sanitize(kernel_tests(ROOT / "tests"))
+        # The sanitizer is slow, and the commands' tests launch no kernel that others do not.
+        check.sanitize([file for file in files if file.parent.name not in ("bulk", "cli")])
     return 0 if check.report(output) else 1
 
 
