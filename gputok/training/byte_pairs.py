@@ -20,7 +20,7 @@ from gputok.errors import InputError, UnsupportedError
 from gputok.formats.ranks import resolve_pattern
 from gputok.formats.spelling import spell, unspell
 from gputok.reference import Reference
-from gputok.training.pieces import PieceCounts, Symbols
+from gputok.training.pieces import PIECES_PER_STEP, PieceCounts, Symbols
 from gputok.training.progress import Report
 from gputok.training.settings import NORMALIZERS, TrainingSettings
 from gputok.training.vocabulary import GrowingVocabulary
@@ -29,9 +29,8 @@ DEFAULT_PATTERN = "cl100k"
 # In the order of their stand-ins, which is the order of their ids in tokenizers.
 ALPHABET = tuple(sorted((bytes([byte]) for byte in range(256)), key=spell))
 
-# Steps that are small enough for Ctrl-C to get between them.
+# NumPy widens indices to 8 bytes, so it gets a few at a time.
 _BYTES_PER_STEP = 1 << 18
-_PIECES_PER_STEP = 1 << 16
 
 
 def starting_definition(settings: TrainingSettings, base: Definition | None) -> Definition:
@@ -136,8 +135,8 @@ def starting_symbols(pieces: PieceCounts, engine: Engine) -> Symbols:
         encode = Reference(engine.definition).encode_piece
         return Symbols.of([(encode(piece), weight) for piece, weight in pieces.items()])
     ids, lengths = [], [np.zeros(1, np.int64)]
-    for first in range(0, len(pieces), _PIECES_PER_STEP):
-        edges = pieces.offsets[first : first + _PIECES_PER_STEP + 1]
+    for first in range(0, len(pieces), PIECES_PER_STEP):
+        edges = pieces.offsets[first : first + PIECES_PER_STEP + 1]
         encoded = engine.cpu.encode_pieces(pieces.data, edges[:-1], edges[1:])
         ids.append(encoded.numpy()[0])
         lengths.append(encoded.lengths)

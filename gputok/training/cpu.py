@@ -61,7 +61,10 @@ def count_pieces(
     return counter.take()
 
 
-def learn_merges(start: Symbols, vocabulary: GrowingVocabulary) -> None:
+def learn_merges(start: Symbols, vocabulary: GrowingVocabulary, *, consume: bool = False) -> None:
+    """With `consume`, `start` is cleared as soon as it has been read, which saves its memory."""
+    if consume:
+        native.extension().return_free_memory()
     alphabet = len(vocabulary.tokens)
     merger = native.extension().PairMerger(
         start.ids,
@@ -71,6 +74,9 @@ def learn_merges(start: Symbols, vocabulary: GrowingVocabulary) -> None:
         min(vocabulary.min_count, COUNT_LIMIT),
         max(vocabulary.size - alphabet, 0),
     )
+    if consume:
+        start.clear()
+        native.extension().return_free_memory()
     while not vocabulary.is_full and (pair := merger.choose()):
         if vocabulary.allows(*pair):
             merger.merge(vocabulary.merge(*pair))

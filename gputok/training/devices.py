@@ -29,7 +29,7 @@ T = TypeVar("T")
 GPU_START_SYMBOLS = 64 << 20
 LEAST_GPU_SYMBOLS = 4 << 20
 
-BATCH_BYTES_PER_THREAD = 2 << 20
+BATCH_BYTES_PER_THREAD = 1 << 20
 LARGEST_BATCH = 64 << 20
 LARGEST_DEVICE_STORE = 1 << 30
 
@@ -61,6 +61,7 @@ class Devices:
         return self._run("counting", repays_gpu, lambda on: self._count(on, sources, report))
 
     def learn(self, symbols: Symbols, start: GrowingVocabulary) -> GrowingVocabulary:
+        """A grown copy of `start`. `symbols` may be left empty."""
         started = self.used.get("counting") == engines.AUTO_GPU
         repays_gpu = len(symbols.ids) >= (LEAST_GPU_SYMBOLS if started else GPU_START_SYMBOLS)
         return self._run("merging", repays_gpu, lambda on: self._learn(on, symbols, start))
@@ -115,13 +116,13 @@ class Devices:
             for texts, progress in batches:
                 weighted_bytes += weight * int(texts.offsets[-1])
                 _check_weighted(weighted_bytes)
-                if second is not None:
-                    second.add_texts(texts, weight)
                 if self._samples(device) and sampled_bytes < MOST_SAMPLE_BYTES:
                     sample = choose_sample(texts, self._engine.cpu).texts
                     samples.append(TextBatch(sample.data.copy(), sample.offsets.copy()))
                     sampled_bytes += len(sample.data)
                 if texts.offsets[-1]:
+                    if second is not None:
+                        second.add_texts(texts, weight)
                     yield texts
                 report(done := done + progress)
 
@@ -174,20 +175,23 @@ class Devices:
             brief.size = min(start.size, len(start.tokens) + SAMPLE_MERGES)
             found, expected = (_grown(on, sample, brief) for on in (device, "cpu"))
             checking.compare_merges(device, found, "cpu", expected)
-        vocabulary = _grown(device, symbols, start)
-        if trusted := self._second_opinion(device):
+        trusted = self._second_opinion(device)
+        vocabulary = _grown(device, symbols, start, consume=trusted is None)
+        if trusted:
             checking.compare_merges(device, vocabulary, trusted, _grown(trusted, symbols, start))
         return vocabulary
 
 
-def _grown(device: str, symbols: Symbols, start: GrowingVocabulary) -> GrowingVocabulary:
+def _grown(
+    device: str, symbols: Symbols, start: GrowingVocabulary, consume: bool = False
+) -> GrowingVocabulary:
     vocabulary = start.copy()
     if vocabulary.is_full:
         return vocabulary
     if device == "reference":
         reference.learn_merges(symbols, vocabulary)
     elif device == "cpu":
-        cpu.learn_merges(symbols, vocabulary)
+        cpu.learn_merges(symbols, vocabulary, consume=consume)
     else:
         from gputok.training import gpu
 

@@ -10,6 +10,8 @@ from gputok import native
 
 # No weight, and no count of a pair, reaches this. Every trainer may count in signed 64 bits.
 COUNT_LIMIT = 1 << 62
+# For one native call, so that Ctrl-C gets between the calls.
+PIECES_PER_STEP = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,22 +56,28 @@ class PieceCounts:
 
     def fingerprint(self) -> str:
         """The sum of each piece's FNV-1a hash, folded, times its weight. Order plays no part."""
+        steps = (
+            self.slice(at, at + PIECES_PER_STEP) for at in range(0, len(self), PIECES_PER_STEP)
+        )
+        return f"{sum(step._weighted_hash() for step in steps) % 2**64:016x}"
+
+    def _weighted_hash(self) -> int:
         if native.available():
-            return f"{native.extension().weighted_hash(self.data, self.offsets, self.weights):016x}"
+            return int(native.extension().weighted_hash(self.data, self.offsets, self.weights))
         total = 0
         for piece, weight in self.items():
             hashed = 0xCBF29CE484222325
             for byte in piece:
                 hashed = (hashed ^ byte) * 0x100000001B3 % 2**64
             total += (hashed ^ hashed >> 32) * weight
-        return f"{total % 2**64:016x}"
+        return total
 
     def items(self) -> list[tuple[bytes, int]]:
         data, ends = self.data.tobytes(), self.offsets.tolist()
         return [(data[ends[i] : ends[i + 1]], n) for i, n in enumerate(self.weights.tolist())]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Symbols:
     """Piece i starts as `ids[offsets[i]:offsets[i + 1]]`, and counts `weights[i]` times.
 
@@ -92,6 +100,10 @@ class Symbols:
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    def clear(self) -> None:
+        """Lets go of the arrays, whoever else still refers to this object."""
+        vars(self).update(vars(Symbols.of([])))
 
     def where(self, kept: NDArray[np.bool_]) -> "Symbols":
         lengths = np.diff(self.offsets)

@@ -4,6 +4,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "cpu/encoder.h"
 #include "cpu/training/pair_merger.h"
 #include "cpu/training/piece_counter.h"
@@ -11,10 +15,18 @@
 namespace gputok {
 namespace {
 
-// Lets Ctrl-C through.
+// Lets Ctrl-C through, and gives other Python threads a turn.
 void check_signals() {
   nb::gil_scoped_acquire held;
   if (PyErr_CheckSignals()) throw nb::python_error();
+  nb::gil_scoped_release turn;
+}
+
+// glibc keeps large freed blocks for later, and those of one phase are of no use to the next.
+void return_free_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 void check_layout(size_t size, const Array<i64>& offsets, const Array<i64>& weights) {
@@ -93,6 +105,7 @@ void bind_merger(nb::module_& module) {
 Binder binder([](nb::module_& module) {
   bind_counter(module);
   bind_merger(module);
+  module.def("return_free_memory", return_free_memory);
   module.def("weighted_hash", weighted_hash);
 });
 

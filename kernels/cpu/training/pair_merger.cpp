@@ -55,14 +55,12 @@ PairMerger::PairMerger(std::span<const i32> ids, std::span<const i64> offsets,
                        std::function<void()> poll)
     : poll_(std::move(poll)),
       cells_(ids, offsets, weights, [this](size_t steps) { worked(steps); }),
-      // Each cell starts one pair, and each that a merge covers makes way for at most two more.
-      places_(3 * size_t(cells_.size())),
+      // Each cell starts one pair, and each that a merge covers needs room for at most one more.
+      places_(2 * size_t(cells_.size())),
       next_id_(alphabet),
       min_count_(std::max<i64>(min_count, 1)),
       floor_(min_count_),
-      planned_(planned) {
-  list_all_pairs();
-}
+      planned_(planned) {}
 
 void PairMerger::worked(size_t steps) {
   if ((steps_ += steps) < kStepsPerPoll) return;
@@ -130,6 +128,7 @@ void PairMerger::count_again(Candidate& pair) {
 
 std::optional<std::pair<u32, u32>> PairMerger::choose() {
   chosen_.reset();
+  if (!std::exchange(listed_, true)) list_all_pairs();
   while (true) {
     if (heap_.empty() || heap_.front().count < floor_) {
       if (floor_ == min_count_) return std::nullopt;
@@ -174,8 +173,7 @@ void PairMerger::note_neighbors(u32 place) {
   if (right != kEdge) right_.note(right, place, weight);
 }
 
-void PairMerger::list_pairs(Side& side, u32 id, bool is_left) {
-  u32* const lists = &places_[places_used_];
+u32 PairMerger::list_pairs(Side& side, u32 id, bool is_left, u32* lists) {
   u32 used = 0;
   for (const u32 neighbor : side.ids) {
     Side::Neighbor& entry = side.by_id[neighbor];
@@ -191,9 +189,9 @@ void PairMerger::list_pairs(Side& side, u32 id, bool is_left) {
     lists[listed ? next : used] = place;
     next += listed;
   }
-  places_used_ += used;
   for (const u32 neighbor : side.ids) side.by_id[neighbor] = {};
   side.ids.clear(), side.meetings.clear();
+  return used;
 }
 
 void PairMerger::merge(u32 id) {
@@ -225,13 +223,16 @@ void PairMerger::merge(u32 id) {
       if (cells_[place] == id) note_neighbors(place);
     }
   }
-  const size_t needed = left_.meetings.size() + right_.meetings.size();
+  // The merged pair's own list has room for one side of a new symbol.
+  const bool reuses = right_.meetings.size() <= pair.size;
+  const size_t needed = left_.meetings.size() + (reuses ? 0 : right_.meetings.size());
   if (places_used_ + needed > places_.size()) {
     left_ = {}, right_ = {};
     return list_all_pairs();
   }
-  list_pairs(left_, id, true);
-  list_pairs(right_, id, false);
+  places_used_ += list_pairs(left_, id, true, &places_[places_used_]);
+  const u32 used = list_pairs(right_, id, false, reuses ? pair.places : &places_[places_used_]);
+  if (!reuses) places_used_ += used;
 }
 
 }  // namespace gputok

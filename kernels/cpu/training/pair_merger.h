@@ -16,7 +16,7 @@ class PairMerger {
  public:
   // `alphabet` is above every id. `planned` is about how many merges will be made, and only has an
   // effect on speed. `poll` is called every few milliseconds of work. If it throws, the merger must
-  // not be used again.
+  // not be used again. The arrays are not needed after this call.
   PairMerger(std::span<const i32> ids, std::span<const i64> offsets, std::span<const i64> weights,
              u32 alphabet, i64 min_count, size_t planned, std::function<void()> poll);
 
@@ -46,7 +46,7 @@ class PairMerger {
     struct Neighbor {
       i64 count;
       u32 size;
-      u32 next;  // in `places_`, from where this merge's lists start
+      u32 next;  // where its next place goes, among this side's lists
     };
     struct Meeting {
       u32 neighbor, place;
@@ -62,7 +62,7 @@ class PairMerger {
   void count_again(Candidate& pair);
   void list_all_pairs();
   void note_neighbors(u32 place);
-  void list_pairs(Side& side, u32 id, bool is_left);
+  u32 list_pairs(Side& side, u32 id, bool is_left, u32* lists);  // gives the places that it took
   void raise_floor(i64 count);
   void push(const Candidate& pair);
   void worked(size_t steps);
@@ -72,6 +72,7 @@ class PairMerger {
   SymbolCells cells_;
   Pages<u32> places_;
   size_t places_used_ = 0;
+  bool listed_ = false;
   std::vector<Candidate> heap_;
   std::optional<Candidate> chosen_;
   Side left_, right_;

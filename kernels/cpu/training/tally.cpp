@@ -7,6 +7,7 @@ namespace gputok {
 namespace {
 
 constexpr u64 kPlaceMask = (1ull << 56) - 1;
+constexpr size_t kLeastSlots = 100;
 
 bool is_long(PieceKey key) { return key.high >= Sighting::kLongPiece; }
 
@@ -44,8 +45,8 @@ Text Tally::Shard::text_of(const Slot& slot) const {
 void Tally::Shard::make_room(size_t more) {
   const size_t least = (used + more) * 3 / 2 + 1;
   if (slots.size() >= least) return;
-  const std::vector<Slot> old = std::exchange(slots, std::vector<Slot>(std::bit_ceil(least)));
-  for (const Slot& slot : old) {
+  const Pages<Slot> old = std::exchange(slots, Pages<Slot>(std::bit_ceil(least + kLeastSlots)));
+  for (const Slot& slot : std::span(old.data(), old.size())) {
     if (!slot.key.high) continue;
     size_t at = home(slot.key);
     while (slots[at].key.high) at = (at + 1) & (slots.size() - 1);
@@ -111,7 +112,7 @@ TalliedPieces Tally::take(const std::function<void()>& poll) {
   out.offsets.push_back(0);
   out.shards.push_back(0);
   for (Shard& shard : shards_) {
-    for (const Slot& slot : shard.slots) {
+    for (const Slot& slot : std::span(shard.slots.data(), shard.slots.size())) {
       if (!slot.key.high) continue;
       const Text text = shard.text_of(slot);
       out.data.append(text.data(), text.size());
@@ -119,7 +120,7 @@ TalliedPieces Tally::take(const std::function<void()>& poll) {
       out.weights.push_back(slot.weight);
     }
     out.shards.push_back(out.weights.size());
-    shard.slots = std::vector<Slot>();
+    shard.slots = Pages<Slot>(0);
     shard.long_pieces = {};
     if (std::exchange(shard.used, 0) > 1 << 16) poll();
   }

@@ -49,7 +49,7 @@ class Tally {
 
   struct alignas(64) Shard {
     std::mutex mutex;
-    std::vector<Slot> slots;
+    Pages<Slot> slots{0};  // not on the heap, which would keep every size that they outgrow
     Buffer<u8> long_pieces;
     size_t used = 0;
 
