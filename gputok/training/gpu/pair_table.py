@@ -77,5 +77,5 @@ class PairTable:
         self._stream.launch_triton(
             triton_kernel(_FILE, name), min(ceil_div(lanes, block), self._geometry.add_programs),
             self._keys, self._counts, self._report.used, len(self._keys) - 1, *arguments,
-            BLOCK=block, num_warps=1,
+            BLOCK=block, num_warps=ceil_div(block, 32),  # a lane for each thread
         )  # fmt: skip

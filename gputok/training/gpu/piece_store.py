@@ -16,6 +16,11 @@ _BYTES_PER_PIECE = 32  # beside its text: an offset, a weight and two slots
 class PieceStore:
     """For each sub-batch call `count_copies`, wait for the stream, and then call `add`."""
 
+    _bytes: DeviceArray
+    _offsets: DeviceArray
+    _weights: DeviceArray
+    _slots: DeviceArray
+
     def __init__(self, bench: Workbench) -> None:
         self._bench = bench
         self._module = bench.runtime.load("counting.cu")

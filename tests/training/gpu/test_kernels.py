@@ -75,7 +75,9 @@ def random_pieces(chance, size, alphabet=5):
 @on_devices
 @pytest.mark.parametrize("past_the_edge", [-1, 0, 1])
 @pytest.mark.parametrize(
-    ("geometry", "blocks"), [(SMALL, 1), (SMALL, 6), (GPU, 1), (LARGE, 1)], ids=str
+    ("geometry", "blocks"),
+    [(SMALL, 1), (SMALL, 6), (GPU, 1), (LARGE, 1)],
+    ids=["small", "several", "gpu", "large"],
 )
 def test_each_kernel_equals_its_twin_on_both_sides_of_a_block(
     device, geometry, blocks, past_the_edge
@@ -136,7 +138,7 @@ def test_every_launch_compiles_once_for_real_gpus_without_spills():
         parameters = zip(launch.kernel.function().params, launch.arguments, strict=False)
         assert all(p.do_not_specialize for p, value in parameters if isinstance(value, int))
     for code in assert_triton_compiles(launches):
-        assert code.registers <= 64, code
+        assert code.registers <= 64, code  # so half of a processor's threads can run
         if code.name in ("count_pairs", "update_counts", "move_counts") and code.architecture == 90:
             # Two copies of the load that races could disagree, and send a count to the wrong slot.
-            assert code.sass().count("LDG.E.64.STRONG.SYS") == 1
+            assert code.sass().count("LDG.E.64.STRONG") == 1

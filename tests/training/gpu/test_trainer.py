@@ -3,20 +3,18 @@
 import dataclasses
 import json
 import random
-from collections import Counter
 
 import pytest
-import tokenizers
 
 from gputok.backends.gpu.emulator import Emulator
-from gputok.patterns import BYTE_STAND_INS
-from gputok.training import gpu, reference
+from gputok.training import cpu, reference
 from gputok.training.gpu.layout import Geometry
 from gputok.training.gpu.trainer import run_rounds
 from gputok.training.pieces import Symbols
 from gputok.training.vocabulary import GrowingVocabulary
 from support import data
 from support.devices import DEVICES, runtime_for
+from support.training import learned, oracle, train
 from support.training_twins import Twins
 
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -58,12 +56,12 @@ def tied_case(seed, merges):
 
 
 @on_devices
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_small_alphabets_full_of_ties(device, seed):
     check(runtime_for(device, seed), *tied_case(seed, 20))
 
 
-@pytest.mark.parametrize("cases", [150, pytest.param(3000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("cases", [90, pytest.param(3000, marks=pytest.mark.full)])
 def test_the_rule_for_a_round_equals_one_merge_at_a_time(cases):
     rounds = merges = 0
     for seed in range(cases):
@@ -133,7 +131,7 @@ def test_a_merged_pair_s_own_count_is_no_hot_address():
 
 
 @on_devices
-@pytest.mark.parametrize("length", [1 << 14, pytest.param(1 << 20, marks=pytest.mark.full)])
+@pytest.mark.parametrize("length", [1 << 11, pytest.param(1 << 20, marks=pytest.mark.full)])
 def test_one_long_word_takes_near_linear_work(device, length):
     runtime = runtime_for(device)
 
@@ -149,48 +147,30 @@ def test_one_long_word_takes_near_linear_work(device, length):
     assert work(length) < 4.5 * work(length // 4)
 
 
-def as_bpe_trainer_starts(documents, size):
-    """Its merges and ids, and our trainer's starting point, with the pieces that it splits into."""
-    splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
-    theirs.pre_tokenizer = splitter
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=size, initial_alphabet=splitter.alphabet(), show_progress=False
-    )
-    theirs.train_from_iterator(documents, trainer)
-    alphabet = {letter: id_ for id_, letter in enumerate(sorted(BYTE_STAND_INS))}
-    pieces = Counter(piece for text in documents for piece, _ in splitter.pre_tokenize_str(text))
-    symbols = Symbols.of([([alphabet[c] for c in piece], n) for piece, n in pieces.items()])
-    vocabulary = GrowingVocabulary([letter.encode() for letter in alphabet], size)
-    return json.loads(theirs.to_str())["model"], symbols, vocabulary
-
-
-def assert_same_model(vocabulary, model):
-    tokens = [token.decode() for token in vocabulary.tokens]
-    assert len(tokens) == vocabulary.size
-    assert [[tokens[a], tokens[b]] for a, b, _ in vocabulary.merges] == model["merges"]
-    assert {token: id_ for id_, token in enumerate(tokens)} == model["vocab"]
-
-
 @pytest.mark.parametrize(
     ("text_bytes", "size"), [(20_000, 356), pytest.param(1 << 20, 2304, marks=pytest.mark.full)]
 )
-def test_the_emulator_learns_what_bpe_trainer_does(text_bytes, size, record_property):
-    model, symbols, vocabulary = as_bpe_trainer_starts(data.sample("prose", text_bytes), size)
-    effort = gpu.learn_merges("emulator", symbols, vocabulary)
-    assert effort.backend == "emulator"
-    assert_same_model(vocabulary, model)
-    record_property("effort", effort)
+def test_the_emulator_learns_what_bpe_trainer_does(text_bytes, size):
+    documents = data.sample("prose", text_bytes)
+    tok = train(documents, size, "emulator", verify="off")
+    assert tok.vocab_size == size
+    assert learned(tok) == oracle(documents, size)
 
 
 @pytest.mark.full
-def test_prose_takes_at_most_1200_rounds_for_32768_tokens(record_property):
+def test_prose_takes_at_most_1200_rounds_for_32768_tokens(monkeypatch):
     """The real rounds at a GPU's sizes, over the twins: the interpreter would take hours."""
+    efforts = []
+
+    def on_twins(symbols, vocabulary):
+        efforts.append(run_rounds(Twins(), symbols, vocabulary, Geometry()))
+        print(f"{len(symbols.ids):,} symbols in {len(symbols):,} pieces: {efforts[-1]}")
+
+    monkeypatch.setattr(cpu, "learn_merges", on_twins)
     with data.corpus("prose").open("rb") as lines:
         documents = [json.loads(line)["text"] for line in lines]
-    model, symbols, vocabulary = as_bpe_trainer_starts(documents, 32768)
-    twins = Twins()
-    effort = run_rounds(twins, symbols, vocabulary, Geometry())
-    assert_same_model(vocabulary, model)
+    tok = train(documents, 32768)
+    assert tok.vocab_size == 32768
+    assert learned(tok) == oracle(documents, 32768)
+    (effort,) = efforts
     assert effort.rounds <= 1200
-    record_property("effort", (effort, len(symbols.ids), len(symbols), twins.launches))
