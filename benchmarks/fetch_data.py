@@ -55,10 +55,13 @@ HUB_MODELS = {
     "modernbert": "answerdotai/ModernBERT-base",
     "whisper": "openai/whisper-tiny",
     "bert": "google-bert/bert-base-uncased",
+    "mbert": "google-bert/bert-base-multilingual-cased",
     "t5": "google-t5/t5-small",
+    "xlmr": "FacebookAI/xlm-roberta-base",
 }
 HUB_FILES = [
     *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "spiece.model"),
+    "sentencepiece.bpe.model",
     *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 ]
 

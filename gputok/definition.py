@@ -11,7 +11,7 @@ A document goes through these steps, in this order:
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 Dialect = Literal["tiktoken", "tokenizers", "literal"]
 Behavior = Literal["isolated", "removed", "merged_with_previous", "merged_with_next", "contiguous"]
@@ -28,6 +28,7 @@ class AddedToken:
     lstrip: bool = False  # takes the white space on its left with it
     rstrip: bool = False
     normalized: bool = False  # its normalized content is matched in the normalized text
+    verbatim: bool = False  # with `normalized`, the content is sought as it stands
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,44 @@ class ByteLevel:
     trim_offsets: bool = True  # has no effect on ids
 
 
-SplitStage = Split | Digits | Punctuation | ByteLevel
+@dataclass(frozen=True)
+class Metaspace:
+    """Writes each space as `replacement`, and puts one before a piece that starts without.
+
+    With `prepend="first"` only a piece that starts its document gets one. A Definition has at most
+    one stage that rewrites text: this or ByteLevel.
+    """
+
+    replacement: str = "\u2581"  # one character
+    prepend: Literal["always", "first", "never"] = "always"
+    split: bool = True  # then cuts before each `replacement`
+
+
+@dataclass(frozen=True)
+class Whitespace:
+    """Keeps runs of word characters and runs of other signs, and drops white space."""
+
+
+@dataclass(frozen=True)
+class WhitespaceSplit:
+    """Drops white space."""
+
+
+@dataclass(frozen=True)
+class BertPreTokenizer:
+    """Drops white space, and cuts out each punctuation character."""
+
+
+SplitStage = (
+    Split
+    | Digits
+    | Punctuation
+    | ByteLevel
+    | Metaspace
+    | Whitespace
+    | WhitespaceSplit
+    | BertPreTokenizer
+)
 
 
 @dataclass(frozen=True)
@@ -186,7 +224,70 @@ class BytePairModel:
     fuse_unknown: bool = False  # a run of such bytes is one unknown token
 
 
-Model = BytePairModel
+# The models below work on characters. Their `tokens` are spelled as in their files, in UTF-8:
+# "\u2581the", "##ing", "low</w>", "<0x0A>". An id that the model does not have is b"". After a
+# ByteLevel stage their characters are the stand-ins. Text that needs `unknown_id` where that is
+# None is dropped. Byte fallback spells such text with the tokens "<0x00>" to "<0xFF>" instead.
+
+
+@dataclass(frozen=True)
+class CharacterPairModel:
+    """BPE that starts from one symbol for each character."""
+
+    tokens: tuple[bytes, ...]
+    # (left id, right id, merged id) by rank, as in BytePairModel. None is SentencePiece's rule: any
+    # two symbols merge if they spell a token, the highest score first and then the leftmost.
+    merges: tuple[tuple[int, int, int], ...] | None
+    scores: tuple[float, ...] = ()  # by id, for SentencePiece's rule
+    unknown_id: int | None = None
+    fuse_unknown: bool = False  # a run of unknown characters is one token
+    byte_fallback: bool = False  # never together with a prefix or a suffix
+    continuing_prefix: str = ""  # on the symbol of each character of a piece but the first
+    end_suffix: str = ""  # on the symbol of the last
+    ignore_merges: bool = False  # a piece that is a token gets that token's id
+    literal_ids: frozenset[int] = frozenset()  # text never matches their spelling
+
+
+@dataclass(frozen=True)
+class WordPieceModel:
+    """Takes the longest token again and again. If none fits, the whole piece is unknown."""
+
+    tokens: tuple[bytes, ...]
+    unknown_id: int | None = None
+    continuing_prefix: str = "##"  # on each token of a piece but the first
+    most_characters: int = 100  # a longer piece is unknown
+    literal_ids: ClassVar[frozenset[int]] = frozenset()
+
+
+@dataclass(frozen=True)
+class WordLevelModel:
+    """A piece is a token, or it is unknown."""
+
+    tokens: tuple[bytes, ...]
+    unknown_id: int | None = None
+    literal_ids: ClassVar[frozenset[int]] = frozenset()
+
+
+@dataclass(frozen=True)
+class UnigramModel:
+    """The tokens whose scores have the highest sum. Of equal sums, the longest last token wins.
+
+    A character that is no token scores 10 less than the lowest token, and a run of them is one
+    unknown token. Of two ids with one spelling, the later counts.
+    """
+
+    tokens: tuple[bytes, ...]
+    scores: tuple[float, ...]  # by id
+    unknown_id: int | None = None
+    byte_fallback: bool = False
+    # SentencePiece sums in float32, and starts again from zero wherever a sum has passed 100,000.
+    # It has no split stages, so the sum runs through the whole text. tokenizers sums in float64.
+    single_precision: bool = False
+    literal_ids: frozenset[int] = frozenset()  # text never matches them, and their scores are idle
+
+
+CharacterModel = CharacterPairModel | WordPieceModel | WordLevelModel | UnigramModel
+Model = BytePairModel | CharacterModel
 
 
 @dataclass(frozen=True)
@@ -213,7 +314,68 @@ class ByteDecoder:
     """Joins the tokens' real bytes."""
 
 
-Decoder = ByteDecoder
+@dataclass(frozen=True)
+class ReplaceDecoder:
+    """Replaces a string in each token."""
+
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class ByteFallbackDecoder:
+    """Turns a token such as "<0x0A>" into its byte."""
+
+
+@dataclass(frozen=True)
+class FuseDecoder:
+    """Joins the tokens, so that later steps see one."""
+
+
+@dataclass(frozen=True)
+class StripDecoder:
+    """Removes up to so many copies of a character from the ends of each token."""
+
+    character: str = " "
+    left: int = 0
+    right: int = 0
+
+
+@dataclass(frozen=True)
+class MetaspaceDecoder:
+    """Turns `replacement` into spaces, but for one that starts the text if `prepended`."""
+
+    replacement: str = "\u2581"
+    prepended: bool = True
+
+
+@dataclass(frozen=True)
+class WordPieceDecoder:
+    """After the first token, removes `prefix`, or puts a space before a token that has none."""
+
+    prefix: str = "##"
+    cleanup: bool = True  # no space before some punctuation and English contractions
+
+
+@dataclass(frozen=True)
+class SuffixDecoder:
+    """Turns `suffix` into a space, and removes it from the last token."""
+
+    suffix: str = "</w>"
+
+
+# Each step rewrites the tokens that the step before it left, and the results are joined. With no
+# steps at all, they are joined by spaces. A BytePairModel has ByteDecoder alone.
+Decoder = (
+    ByteDecoder
+    | ReplaceDecoder
+    | ByteFallbackDecoder
+    | FuseDecoder
+    | StripDecoder
+    | MetaspaceDecoder
+    | WordPieceDecoder
+    | SuffixDecoder
+)
 
 
 @dataclass(frozen=True)

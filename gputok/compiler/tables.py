@@ -2,8 +2,8 @@
 
 Prepared text
 -------------
-What the host has to do before splitting (normalizing, the prefix space, a pattern beyond the
-compiler) yields *prepared text*: UTF-8 with two escapes, made of bytes that UTF-8 never uses.
+What the host has to do before splitting (normalizing, the prefix space, Metaspace, a pattern beyond
+the compiler) yields *prepared text*: UTF-8 with two escapes, made of bytes that UTF-8 never uses.
 Each has a hard boundary on both sides.
 
     FE              a cut; it gives no id
@@ -11,6 +11,7 @@ Each has a hard boundary on both sides.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -141,6 +142,60 @@ class Vocabulary:
 
 
 @dataclass(frozen=True, eq=False)
+class CharacterVocabulary:
+    """What the models over characters share. None gives a piece more ids than it has bytes."""
+
+    # As in Vocabulary. A token that text cannot match is empty here.
+    token_bytes: NDArray[np.uint8]
+    token_offsets: NDArray[np.uint32]
+    pieces: NDArray[np.uint32]
+    trie: NDArray[np.uint32]  # [nodes, 2]: the tokens, as kernels/core/trie.h describes
+    bytewise: bool  # after ByteLevel, each byte is a character
+    unknown_id: int  # NONE drops what is unknown
+    byte_ids: NDArray[np.uint32]  # the fallback token of each byte, or NONE
+    # 2**20 bits that only spare the CPU work: see kernels/cpu/models/joins.h. Empty if a piece
+    # must stay whole.
+    joins: NDArray[np.uint32]
+
+
+@dataclass(frozen=True, eq=False)
+class CharacterPairs(CharacterVocabulary):
+    """BPE over characters: see kernels/core/character_pairs.h.
+
+    The trie is empty unless a piece that is a token skips merging.
+    """
+
+    # A pair table from (place, code point) to a starting symbol. The place has bit 0 set for a
+    # character that is not the first, and bit 1 for the last, and is then masked by `places`.
+    symbols: NDArray[np.uint64]
+    places: int
+    fuse_unknown: bool
+    pairs: NDArray[np.uint64]  # a pair table from (left id, right id) to the merge's number
+    # [merges, 2]: the rank and the merged id. Ranks are below 2**22, and several merges can share
+    # one. The leftmost of the lowest rank goes first.
+    merges: NDArray[np.uint32]
+
+
+@dataclass(frozen=True, eq=False)
+class WordPieces(CharacterVocabulary):
+    """WordPiece, or a word-level vocabulary: see kernels/core/word_pieces.h."""
+
+    continuing_node: int  # where in the trie a token after the first starts; NONE if none can
+    most_characters: int
+
+
+@dataclass(frozen=True, eq=False)
+class Unigrams(CharacterVocabulary):
+    """Unigram: see kernels/core/unigrams.h."""
+
+    scores: NDArray[np.float64]  # by id
+    unknown_score: float
+    # SentencePiece's float32 sum runs from piece to piece, which only the CPU backend follows.
+    # `pieces` is then empty, and the ids of a single piece mean nothing.
+    single_precision: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Tables:
     """A whole tokenizer."""
 
@@ -148,14 +203,24 @@ class Tables:
     normalizer: object | None  # the extension's Normalizer, which only the host runs
     # Text that is already normal stays so however it is cut, as with the Unicode forms.
     normalizer_is_local: bool
-    # With a prefix space, the host finds all added tokens, runs `host_stages` and puts a space
-    # before each piece that has none.
+    # With a prefix space, the host finds all added tokens, runs `host_stages` and writes each space
+    # as `space`. It puts one more before each piece that has none, as far as `prepend` says.
     prefix_space: bool
     host_stages: tuple[Stage, ...]
     # A pattern is beyond the compiler: the reference prepares the text, down to its pieces.
     reference_splits: bool
-    stages: tuple[Stage, ...]  # run on prepared text; may be empty
-    vocabulary: Vocabulary
+    # Run on prepared text; may be empty. For a model that gets whole texts, the last one is the
+    # compiler's own, and cuts only where that changes no id.
+    stages: tuple[Stage, ...]
+    vocabulary: Vocabulary | CharacterPairs | WordPieces | Unigrams
+    space: bytes = b" "
+    prepend: Literal["always", "first", "never"] = "always"
+    space_cuts: bool = False  # the first of `stages` cuts before every `space`
+
+    @property
+    def cpu_only(self) -> bool:
+        """Whether a piece's ids depend on the pieces before it, so that no GPU can encode."""
+        return isinstance(self.vocabulary, Unigrams) and self.vocabulary.single_precision
 
     @property
     def host_finds_added(self) -> bool:
