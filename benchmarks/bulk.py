@@ -53,7 +53,8 @@ def load_gigatoken(files: list[str], output: str, workers: int | None) -> Loaded
     tok = gigatoken.Tokenizer(TOKENIZER)
 
     def documents(rows: Any) -> Iterable[Any]:
-        return np.split(np.asarray(awkward.flatten(rows)), np.cumsum(awkward.num(rows))[:-1])
+        lengths = np.asarray(awkward.num(rows))
+        return np.split(np.asarray(awkward.flatten(rows)), np.cumsum(lengths)[:-1])
 
     return lambda: tok.encode_files(gigatoken.JsonlFileSource(files, field="text")), documents
 

@@ -1,6 +1,7 @@
 """Runs parts on a Ray cluster. Actors read and write for themselves, and return only counts."""
 
 import contextlib
+import logging
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ _ATTEMPTS = 4  # a part that outlives this many actors is probably what kills th
 class Shape(NamedTuple):
     """How many actors to start, and what each one gets."""
 
-    count: int
+    actors: int
     cpus: int
     gpus: int
     device: str
@@ -90,7 +91,7 @@ def _connected(address: str) -> Iterator[Any]:
         yield ray
         return
     try:
-        ray.init(address, logging_level="ERROR", log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise DeviceError(f"Cannot reach a Ray cluster at {address}: {error}") from error
     try:
@@ -116,7 +117,7 @@ class _Dispatcher:
 
     def _replace(self, number: int | None, error: Exception) -> None:
         self._deaths[number] += 1
-        if self._deaths[number] >= _ATTEMPTS * (self._form.count if number is None else 1):
+        if self._deaths[number] >= _ATTEMPTS * (self._form.actors if number is None else 1):
             doing = "starting" if number is None else f"writing part {number}"
             raise DeviceError(
                 f"Ray actors keep dying while {doing}. Check that each node has gputok installed "
@@ -128,7 +129,7 @@ class _Dispatcher:
 
     def results(self) -> Iterator[tuple[int, Counter[str], int]]:
         left, errors = len(self._waiting), self._ray.exceptions
-        for _ in range(min(self._form.count, left)):
+        for _ in range(min(self._form.actors, left)):
             self._start_actor()
         while left:
             while self._idle and self._waiting:
@@ -149,7 +150,7 @@ class _Dispatcher:
                 raise result
             if number is not None:
                 left -= 1
-                yield number, *result
+                yield number, result[0], result[1]
 
     def close(self) -> None:
         for actor in [*self._idle, *(actor for actor, _ in self._calls.values())]:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -68,8 +67,7 @@ def _join(job: Job, folder: Folder, staged: list[Shard]) -> list[Shard]:
             for shard in staged:
                 for entry in shard["files"] if shard["split"] == split else []:
                     _append(writer, folder, entry)
-            counts: Any = {"documents": writer.documents, "tokens": writer.tokens}
-            joined.append(Shard(split=split, part=None, **counts, files=writer.commit()))
+            joined.append(writer.shard(split, None))
     return joined
 
 
@@ -115,7 +113,8 @@ def totals(receipts: list[Record]) -> Record:
 
 
 def finish(job: Job, folder: Folder, snapshot: bytes, receipts: list[Record]) -> Record:
-    record = job.record() | {"totals": totals(receipts)}
+    record = job.record()
+    record["totals"] = totals(receipts)
     if not record["totals"]["documents"]:
         folder.remove_work_folder()
         raise InputError(

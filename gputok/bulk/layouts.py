@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gputok.bulk.folder import CHUNK, FileEntry, Folder, NewFile
+from gputok.bulk.manifest import Shard
 from gputok.errors import InputError
 
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
@@ -58,6 +59,13 @@ class Writer:
         if self._rows is not None:
             self._rows.finish()
         return [file.commit() for file in self._files if not file.closed]
+
+    def shard(self, split: str, part: int | None) -> Shard:
+        """Commits the files, and describes them."""
+        documents, tokens = self.documents, self.tokens
+        return Shard(
+            split=split, part=part, documents=documents, tokens=tokens, files=self.commit()
+        )
 
     def close(self) -> None:
         if self._rows is not None:
@@ -197,4 +205,5 @@ class Parquet(Writer):
 def open_writer(folder: Folder, stem: str, format: str, dtype: str, tokenizer_name: str) -> Writer:
     if format == "datatrove":
         return Datatrove(folder, stem, dtype, tokenizer_name)
-    return {"megatron": Megatron, "flat": Flat, "parquet": Parquet}[format](folder, stem, dtype)
+    kinds: dict[str, type[Writer]] = {"megatron": Megatron, "flat": Flat, "parquet": Parquet}
+    return kinds[format](folder, stem, dtype)

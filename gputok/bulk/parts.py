@@ -1,5 +1,6 @@
 """Encodes parts and puts their files in place. A part's receipt is written last."""
 
+import bisect
 import contextlib
 import json
 from collections import Counter
@@ -71,11 +72,20 @@ class _Part:
         import pyarrow
 
         self._columns = self._columns or documents.columns.schema
+
+        def fails(last: int) -> bool:
+            try:
+                documents.columns.slice(0, last + 1).cast(self._columns)
+            except pyarrow.ArrowException:
+                return True
+            return False
+
         try:
             return documents.columns.cast(self._columns)
         except pyarrow.ArrowException as error:
+            index = bisect.bisect_left(range(len(documents) - 1), True, key=fails)
             raise InputError(
-                f"{documents.place(0)}: a kept field has another type than in the first input "
+                f"{documents.place(index)}: a kept field has another type than in the first input "
                 f"({error}). Give it one type in all inputs, or do not keep it."
             ) from None
 
@@ -104,16 +114,8 @@ class _Part:
                 self._writer(split).write(ids[np.repeat(mask, lengths)], lengths[mask], chosen)
 
     def commit(self, records: list[int]) -> Record:
-        shards = [
-            manifest.Shard(
-                split=split,
-                part=self._number,
-                documents=writer.documents,
-                tokens=writer.tokens,
-                files=writer.commit(),
-            )
-            for split, writer in sorted(self._writers.items())
-        ]
+        writers = sorted(self._writers.items())
+        shards = [writer.shard(split, self._number) for split, writer in writers]
         receipt = {
             "job": self._job.identity,
             "part": self._number,
@@ -161,8 +163,10 @@ def write_parts(
     def encode() -> Iterator[tuple[int, Documents | list[int], TokenBatch | None]]:
         with pipeline.ahead(read()) as items:
             for number, item in items:
-                has_text = isinstance(item, Documents) and len(item)
-                yield number, item, pipeline.encode(tokenizer, item, options) if has_text else None
+                tokens = None
+                if isinstance(item, Documents) and len(item):
+                    tokens = pipeline.encode(tokenizer, item, options)
+                yield number, item, tokens
 
     part = None
     with pipeline.ahead(encode()) as items, contextlib.ExitStack() as stack:

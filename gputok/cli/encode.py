@@ -1,7 +1,9 @@
 """gputok encode"""
 
+import contextlib
 import dataclasses
 import os
+import sys
 import time
 from typing import Annotated
 
@@ -72,29 +74,30 @@ def encode(
     corpus = reading.corpus(inputs, keep)
     # The machine that drives a cluster needs no GPU of its own.
     tokenizer = loading.load(device if ray is None else "cpu", verify, threads)
-    summary = pretokenize(
-        corpus,
-        tokenizer,
-        folder,
-        format=format,
-        bos=token_or_id(bos),
-        eos=False if no_eos else token_or_id(eos),
-        **specials.keywords(),
-        dtype=dtype,
-        name=name,
-        part_size=part_size,
-        merge=merge,
-        shard_tokens=shard_tokens,
-        validation=validation,
-        seed=seed,
-        tokenizer_name=loading.tokenizer,
-        workers=workers,
-        device=None if ray is None else device,
-        rank=rank or 0,
-        world_size=world_size,
-        ray=ray,
-        progress=not quiet,
-    )
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its news there
+        summary = pretokenize(
+            corpus,
+            tokenizer,
+            folder,
+            format=format,
+            bos=token_or_id(bos),
+            eos=False if no_eos else token_or_id(eos),
+            **specials.keywords(),
+            dtype=dtype,
+            name=name,
+            part_size=part_size,
+            merge=merge,
+            shard_tokens=shard_tokens,
+            validation=validation,
+            seed=seed,
+            tokenizer_name=loading.tokenizer,
+            workers=workers,
+            device=None if ray is None else device,
+            rank=rank or 0,
+            world_size=world_size,
+            ray=ray,
+            progress=not quiet,
+        )
     seconds = time.perf_counter() - started
     log = os.path.join(summary.output, SKIPPED_LOG) if summary.complete else None
     output.left_out(summary.empty, summary.skipped, log)

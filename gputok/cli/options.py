@@ -140,7 +140,8 @@ class Specials:
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of each dataclass parameter, and gathers them again for the call."""
-    parameters, groups = [], {}
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation

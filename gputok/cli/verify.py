@@ -14,7 +14,7 @@ from gputok.cli import options, output
 from gputok.cli.options import Loading, Reading, Specials
 from gputok.corpus import Corpus
 from gputok.corpus.options import parse_size
-from gputok.corpus.sources import TOKENIZER_FILE, WORK_FOLDER, is_url
+from gputok.corpus.sources import TOKENIZER_FILE, WORK_FOLDER, is_url, is_web
 from gputok.errors import InputError
 from gputok.tokenizer import load
 
@@ -31,8 +31,8 @@ def _encoded_folder(inputs: list[str], loading: Loading) -> Folder | None:
     folder = open_folder(inputs[0], None)
     if loading.tokenizer is None:
         return folder
-    is_web = inputs[0].startswith(("http://", "https://"))
-    return folder if not is_web and folder.list() & {TOKENIZER_FILE, WORK_FOLDER} else None
+    names = set() if is_web(inputs[0]) else folder.list()
+    return folder if names & {TOKENIZER_FILE, WORK_FOLDER} else None
 
 
 def _verify_folder(

@@ -134,6 +134,7 @@ class Corpus:
                     waiting, weight = [], 0
                 waiting.append(batch)
                 weight += len(batch.texts.data) + 256 * (1 + len(batch.skipped))
+                weight += 0 if batch.columns is None else batch.columns.nbytes
                 if weight >= size // _SMALL_SHARE:
                     yield Documents.join(waiting)
                     waiting, weight = [], 0

@@ -23,6 +23,12 @@ def _header(line: str, delimiter: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
 
 
+def _find(name: str, header: list[str]) -> list[int]:
+    """The columns with this name, or else with this name in another case."""
+    exact = [number for number, found in enumerate(header) if found == name]
+    return exact or [n for n, found in enumerate(header) if found.casefold() == name.casefold()]
+
+
 def _rows(content: Content, reading: Reading) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, after its first line."""
     options = reading.options
@@ -47,8 +53,14 @@ def _rows(content: Content, reading: Reading) -> Iterator[tuple[int, list[str]]]
         delimiter, first = options.delimiter or hint[1], next(lines, "")
     if delimiter is None:
         headers = {mark: _header(first, mark) for mark in _DELIMITERS}
-        delimiter = max(headers, key=lambda d: (options.field in headers[d], len(headers[d])))
-    rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+        delimiter = max(
+            headers, key=lambda d: (bool(_find(options.field, headers[d])), len(headers[d]))
+        )
+    # Where the header has a space after each delimiter, such spaces are not part of the values.
+    padded = 0 < first.count(delimiter) == first.count(delimiter + " ")
+    rows = csv.reader(
+        itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
+    )
     start = max(0, reading.records - 1)
     try:
         for row in rows:
@@ -80,12 +92,12 @@ def read(content: Content, reading: Reading) -> Iterator[Documents]:
     header = [name.strip() for name in header]
     wanted = (reading.options.field, *reading.options.keep)
     for name in wanted:
-        if name not in header:
+        if not _find(name, header):
             reason = f"{missing_field(name, header)}. The first row must name the columns"
             raise reading.error(line, reason)
-        if header.count(name) > 1:
+        if len(_find(name, header)) > 1:
             raise reading.error(line, f"two columns are named {name!r}. Rename one")
-    numbers = [header.index(name) for name in wanted]
+    numbers = [_find(name, header)[0] for name in wanted]
     lines: list[int] = []
     taken: list[list[bytes]] = []
     size = 0

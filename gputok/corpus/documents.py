@@ -127,6 +127,8 @@ class Reading:
         skipped, self._skipped = self._skipped, []
         empty = len(present) - int(present.sum()) - len(skipped) - blank
         texts = TextBatch(data, offsets[np.append(present, True)])
+        if 4 * len(texts.data) < len(data):  # or a little text would keep a large buffer alive
+            texts = TextBatch(texts.data.copy(), texts.offsets)
         if columns is not None and not present.all():
             columns = columns.filter(present)
         return Documents(texts, columns, records[present], [(0, self)], empty, skipped)

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import importlib
 import os
 import re
 import stat
@@ -36,7 +37,7 @@ _OUR_MARK = re.compile(f"/(?:{WORK_FOLDER}/|{re.escape(TOKENIZER_FILE)}$)")
 
 def format_by_name(path: str) -> str | None:
     name = path.lower()
-    if name.startswith(("http://", "https://")):
+    if is_web(name):
         name = name.partition("?")[0]
     if name.endswith(_COMPRESSED):
         name = name.rpartition(".")[0]
@@ -45,6 +46,10 @@ def format_by_name(path: str) -> str | None:
 
 def is_url(path: str) -> bool:
     return "://" in path
+
+
+def is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
 
 
 def local_or_url(path: "str | os.PathLike[str]") -> str:
@@ -73,6 +78,9 @@ def file_system(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]
     """The fsspec file system of a URL, and the path within it."""
     import fsspec
 
+    if is_web(url):  # by default a download is cut off after five minutes
+        patience = importlib.import_module("aiohttp").ClientTimeout(total=None, sock_read=300)
+        storage_options = {"client_kwargs": {"timeout": patience}, **storage_options}
     system, path = fsspec.core.url_to_fs(url, **storage_options)
     system.invalidate_cache()  # a remembered listing would hide a change
     return system, path
@@ -92,6 +100,10 @@ class Source:
     def name(self) -> str:
         return "standard input" if self.path == STANDARD_INPUT else self.path
 
+    @property
+    def seekable(self) -> bool:
+        return self.stamp is not None and not is_web(self.path)
+
     def open(self) -> Any:
         """The bytes as they are stored."""
         if self.path == STANDARD_INPUT:
@@ -100,6 +112,8 @@ class Source:
         if not is_url(self.path):
             return open(self.path, "rb")
         system, path = file_system(self.path, self.storage_options)
+        if is_web(self.path):  # as one download, since not every server serves ranges
+            return system.open(path, "rb", block_size=0)
         return system.open(path, "rb", cache_type="none")
 
     def changed(self) -> bool:
@@ -112,7 +126,16 @@ class Source:
 def _remote(url: str, info: Mapping[str, Any], storage_options: Mapping[str, Any]) -> Source:
     if info.get("size") is None:
         return Source(url, 0, None, storage_options)
-    keys = ("ETag", "etag", "blob_id", "md5Hash", "mtime", "LastModified", "last_modified")
+    keys = (
+        "ETag",
+        "etag",
+        "blob_id",
+        "md5Hash",
+        "mtime",
+        "LastModified",
+        "Last-Modified",
+        "last_modified",
+    )
     stamp = next((str(info[key]) for key in keys if info.get(key)), "")
     return Source(url, info["size"], stamp.strip('"'), storage_options)
 
@@ -148,7 +171,8 @@ def _data_files(folder: str, paths: list[str], format: str | None) -> list[str]:
     """The files of a folder that hold documents."""
     marks = (_OUR_MARK.search(path, len(folder)) for path in paths)
     ours = tuple({mark.string[: mark.start() + 1] for mark in marks if mark})
-    taken, unknown = [], []
+    taken: list[str] = []
+    unknown: list[str] = []
     for path in sorted(paths):
         steps = path[len(folder) :].strip("/").split("/")
         if path.startswith(ours) or any(s.startswith(".") for s in steps):
@@ -184,7 +208,7 @@ def _find_local(path: str, format: str | None) -> list[Source]:
 
 
 def _find_remote(url: str, format: str | None, options: Mapping[str, Any]) -> list[Source]:
-    if url.startswith(("http://", "https://")) or "::" in url:
+    if is_web(url) or "::" in url:
         return [describe(url, options)]
     system, path = file_system(url, options)
     if system.isdir(path):
@@ -199,8 +223,7 @@ def _find_remote(url: str, format: str | None, options: Mapping[str, Any]) -> li
 
 
 def _from_dataset(dataset: Any) -> Source:
-    import datasets
-
+    datasets = sys.modules["datasets"]
     if isinstance(dataset, datasets.Dataset):
         size = dataset.data.nbytes * len(dataset) // max(1, dataset.data.num_rows)
         return Source("<dataset>", size, dataset._fingerprint, dataset=dataset)

@@ -137,7 +137,7 @@ class Content:
         if format == "json" and not _SPREAD_JSON.match(head):
             format = "jsonl"  # many published datasets name their JSON Lines .json
         self.format: str = format
-        self.plain = self.stream is self.stored and source.stamp is not None
+        self.plain = self.stream is self.stored and source.seekable
 
     def _decode(self, head: bytes, name: str, encoding: str | None) -> None:
         if _ARCHIVE.match(head):

@@ -58,6 +58,9 @@ def read(content: Content, reading: Reading) -> Iterator[Documents]:
     options, source = reading.options, reading.source
     if options.keep:
         raise InputError(f"{source.name} is plain text, so it has no field to keep.")
+    head = content.stream.head()
+    if options.split == "line" and b"\n" not in head and head.count(b"\r") > 1:
+        raise InputError(f"{source.name} ends its lines with CR alone. Use --separator '\\r'.")
     separator = Separator(options.separator or "\n")
     select_records(content, reading, separator)
     if options.separator:
@@ -66,7 +69,7 @@ def read(content: Content, reading: Reading) -> Iterator[Documents]:
         find_ends = line_ends
     elif content.plain and source.size > options.max_record_size:
         raise reading.too_large(0)
-    elif not content.stream.head():
+    elif not head:
         yield reading.documents(*lay_out([b""]), np.zeros(1, np.int64))
         return
     else:

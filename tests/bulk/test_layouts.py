@@ -4,6 +4,7 @@ import itertools
 import os
 import pickle
 import struct
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from gputok.bulk.folder import Folder
 from gputok.bulk.job import DTYPES
 from gputok.bulk.parts import write_parts
 from support import data, jobs, oracles
+from support.commands import run
 
 TEXTS = jobs.documents(200)
 
@@ -215,6 +217,13 @@ def test_the_width_follows_the_largest_id(tmp_path, source):
         jobs.encode(source, tmp_path / "out", tokenizer(65536), dtype="uint16")
     with pytest.raises(InputError, match="must be one of uint16, int32, not 'uint32'"):
         jobs.encode(source, tmp_path / "out", dtype="uint32")
+
+
+def test_a_folder_of_version_1_still_opens():
+    folder = Path(__file__).with_name("version_1")  # never regenerate it
+    assert jobs.stored(folder) == [[104, 105, 0], [195, 169, 0]]
+    assert run("decode", folder).out == "hi\né\n"
+    assert run("verify", folder, "--json").json["files"] == 3
 
 
 def test_kept_fields_take_the_first_input_s_types(tmp_path):

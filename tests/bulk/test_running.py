@@ -8,6 +8,8 @@ import pytest
 
 import gputok
 from gputok import Corpus, DeviceError, InputError, MismatchError
+from gputok.backends import gpu
+from gputok.backends.gpu import diagnosis
 from gputok.bulk import cluster, machine, parts, pipeline
 from support import jobs, oracles
 from support.devices import DEVICES
@@ -168,6 +170,26 @@ def test_workers_cover_all_cores_and_all_gpus():
     assert machine.assign("auto", 2, 8, 100, None) == ["cuda:0", "cuda:1"] * 2
     assert machine.assign("cuda", 3, 2, 100, None) == ["cuda:0", "cuda:1", "cuda:2"]
     assert machine.assign("cuda:1", 0, 64, 100, 2) == ["cuda:1"] * 2
+
+
+@pytest.mark.parametrize("working", [True, False])
+def test_each_gpu_is_opened_once(tmp_path, source, wanted, monkeypatch, working):
+    """Emulators stand in for two GPUs. Under "auto", the CPU takes over from one that fails."""
+    opened, open_backend = [], gpu.open_backend
+
+    def emulated(device, *arguments):
+        opened.append(device)
+        if not working:
+            raise DeviceError("It is too old.")
+        return open_backend("emulator", *arguments)
+
+    monkeypatch.setattr(gpu, "open_backend", emulated)
+    monkeypatch.setattr(diagnosis, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(machine, "visible_gpus", lambda: 2)
+    summary = jobs.encode(source, tmp_path / "out", part_size=4000, workers=4, device="auto")
+    assert opened == ["cuda:0", "cuda:1"]
+    assert list(summary.backends) == ["emulator" if working else "cpu"]
+    assert jobs.contents(tmp_path / "out") == wanted
 
 
 def test_an_actor_uses_a_gpu_only_if_it_is_given_one():

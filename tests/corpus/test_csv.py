@@ -25,6 +25,7 @@ def corpus(tmp_path, content, name="a.csv", **options):
 ORDINARY = {
     "comma.csv": table(),
     "unix.csv": table(ending="\n")[:-1],
+    "upper.csv": table().replace("id,text", "ID,TEXT "),
     "semicolon.csv": table(";"),
     "hinted.csv": "\ufeffsep=|\r\n" + table("|"),
     "excel-unicode.csv": table("\t").encode("utf-16"),
@@ -36,6 +37,11 @@ ORDINARY = {
 @pytest.mark.parametrize("name", ORDINARY)
 def test_ordinary_files_give_the_same_documents(tmp_path, name):
     assert list(corpus(tmp_path, ORDINARY[name], name)) == TEXTS
+
+
+def test_spaces_after_delimiters_are_padding_only_if_the_header_has_them(tmp_path):
+    assert list(corpus(tmp_path, 'id, text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
+    assert list(corpus(tmp_path, "id,text\n2, c\n")) == [" c"]
 
 
 def test_places_count_lines_and_kept_columns_follow(tmp_path):

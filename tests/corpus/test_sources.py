@@ -1,8 +1,12 @@
+import functools
+import http.server
 import os
 import pickle
 import threading
 import zipfile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from gputok import Corpus, GputokWarning, InputError
@@ -65,6 +69,21 @@ def test_a_named_pipe_is_read_once(tmp_path):
     writer.start()
     assert (list(source), source._repeatable) == (texts, False)
     writer.join()
+
+
+def test_a_web_server_that_serves_no_ranges(tmp_path):
+    texts = jobs.documents(2000)
+    jobs.write_jsonl(tmp_path / "a.jsonl", texts)
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=100)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            for name in ("a.jsonl?download=1", "a.parquet"):
+                source = Corpus(f"http://127.0.0.1:{server.server_port}/{name}")
+                assert [text for text, _ in jobs.read_in_units(source, 10_000, 50_000)] == texts
+        finally:
+            server.shutdown()
 
 
 def test_a_file_that_changes_after_listing_is_refused(tmp_path):

@@ -39,6 +39,12 @@ def test_separators_cut_alike_in_units_of_any_size(tmp_path, separator):
             assert jobs.read_in_units(source, size, 9) == whole
 
 
+def test_lines_that_end_with_cr_alone_are_not_taken_for_one(tmp_path):
+    with pytest.raises(InputError, match="CR alone"):
+        list(corpus(tmp_path, b"a\rb\r", split="line"))
+    assert list(corpus(tmp_path, b"a\rb\r", separator="\r")) == ["a", "b"]
+
+
 def test_invalid_bytes_name_their_line_or_take_an_encoding(tmp_path):
     content = "fine\ncafé\nfine".encode("cp1252")
     for split in ("file", "line"):

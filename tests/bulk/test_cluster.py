@@ -1,0 +1,35 @@
+"""On a real Ray cluster of two nodes, which starts once for all these checks."""
+
+import json
+import sys
+from pathlib import Path
+
+from support import isolation, jobs
+from support.commands import run
+
+
+def test_two_nodes_write_the_same_bytes_even_when_one_is_lost(tmp_path):
+    source = jobs.write_jsonl(tmp_path / "a.jsonl", jobs.documents(8000))
+    jobs.tokenizer().save(tmp_path / "t.json")
+    arguments = ["encode", str(source), "-t", str(tmp_path / "t.json"), "--eos", jobs.EOS]
+    arguments += ["--part-size", "30kB"]
+    parts = run(*arguments, "-o", tmp_path / "wanted", "--json").json["parts"]
+    wanted = jobs.contents(tmp_path / "wanted")
+
+    script = Path(isolation.__file__).with_name("two_nodes.py")
+    command = [sys.executable, "-P", str(script), str(tmp_path), *arguments]
+    done = isolation.run_with_local_ray(command, timeout=400)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads((tmp_path / "seen.json").read_text())
+
+    for name in ("auto", "lost"):
+        assert seen[name]["status"] == 0, seen[name]["err"]
+        assert json.loads(seen[name]["out"])["parts_written"] == parts
+        assert jobs.contents(tmp_path / name) == wanted
+    assert seen["unfinished_when_lost"]
+    assert list(json.loads(seen["lost"]["out"])["backends"]) == ["reference"]
+
+    assert seen["bad"]["status"] == 1
+    assert "bad.jsonl, line 2: the field 'text' is a number" in seen["bad"]["err"]
+    assert "Traceback" not in seen["bad"]["err"]
+    assert not (tmp_path / "bad/manifest.json").exists()
