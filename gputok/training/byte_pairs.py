@@ -69,6 +69,15 @@ def starting_definition(settings: TrainingSettings, base: Definition | None) -> 
     )
 
 
+def _model(definition: Definition) -> BytePairModel:
+    if not isinstance(definition.model, BytePairModel):
+        raise UnsupportedError(
+            "base must be a byte-level BPE tokenizer. To add tokens to another kind, use "
+            "with_tokens."
+        )
+    return definition.model
+
+
 def _fresh(special_tokens: tuple[str, ...]) -> Definition:
     """Special tokens come first, then the bytes. The model lists them as tokenizer.json would."""
     added = [AddedToken(id_, text, special=True) for id_, text in enumerate(special_tokens)]
@@ -84,17 +93,17 @@ def _with_all_bytes(base: Definition) -> Definition:
     missing = [byte for byte in ALPHABET if byte not in present]
     if not missing:
         return base
-    return replace(base, model=replace(base.model, tokens=(*_padded_tokens(base), *missing)))
+    return replace(base, model=replace(_model(base), tokens=(*_padded_tokens(base), *missing)))
 
 
 def _padded_tokens(definition: Definition) -> list[bytes]:
-    tokens = definition.model.tokens
+    tokens = _model(definition).tokens
     return [*tokens, *[b""] * (definition.vocab_size - len(tokens))]
 
 
 def _mergeable_tokens(definition: Definition) -> list[bytes]:
     tokens = _padded_tokens(definition)
-    for id_ in definition.model.literal_ids:
+    for id_ in _model(definition).literal_ids:
         tokens[id_] = b""
     return tokens
 
@@ -128,7 +137,7 @@ def starting_vocabulary(
 
 def starting_symbols(pieces: PieceCounts, engine: Engine) -> Symbols:
     """Each piece as the engine's tokenizer encodes it."""
-    model = engine.definition.model
+    model = _model(engine.definition)
     if model.merges == () and not model.ignore_merges:
         return _bytes_as_symbols(pieces, engine.definition)
     if engine.device == "reference":
@@ -156,7 +165,7 @@ def _bytes_as_symbols(pieces: PieceCounts, definition: Definition) -> Symbols:
 
 
 def finished_definition(start: Definition, vocabulary: GrowingVocabulary) -> Definition:
-    model = start.model
+    model = _model(start)
     if not vocabulary.merges:
         return start
     tokens = (*_padded_tokens(start), *vocabulary.tokens[start.vocab_size :])

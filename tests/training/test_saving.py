@@ -166,7 +166,7 @@ def test_extending_every_kind_of_base(name, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("gpt2", "cl100k") else pytest.param(name, marks=pytest.mark.full)
+        name if name == "gpt2" else pytest.param(name, marks=pytest.mark.full)
         for name in oracles.PUBLISHED
     ],
 )

@@ -13,6 +13,7 @@ import gputok
 from gputok import native, training
 from gputok.backends import engine, settings
 from gputok.backends.base import DeviceLostError, DeviceMemoryError
+from gputok.definition import Definition, WordLevelModel
 from gputok.training import cpu, devices, gpu, progress
 from support.devices import DEVICES
 from support.training import learned, new_tokens, oracle, tied_words, train
@@ -71,6 +72,12 @@ def test_bad_input(corpus, options, message):
 def test_an_unknown_model():
     with pytest.raises(gputok.UnsupportedError, match="Use bpe"):
         training.train(CORPUS, vocab_size=300, model="morfessor")
+
+
+def test_a_base_of_another_family():
+    base = Definition(WordLevelModel((b"word",), unknown_id=0))
+    with pytest.raises(gputok.UnsupportedError, match="byte-level BPE"):
+        training.train(CORPUS, vocab_size=300, base=base)
 
 
 def test_running_out_of_pairs():
