@@ -1,6 +1,6 @@
 """The Unicode data that ids depend on. It ships with the package, so no Python version changes it.
 
-`scripts/make_unicode_sets.py` writes `sets.txt` and `case_folding.txt`, and describes both.
+`tests/tools/make_unicode_sets.py` writes `sets.txt` and `case_folding.txt`, and describes both.
 """
 
 from collections.abc import Mapping

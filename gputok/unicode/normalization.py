@@ -1,4 +1,4 @@
-"""The Unicode data of the normalizers. scripts/make_normalization_data.py writes it."""
+"""The Unicode data of the normalizers. tests/tools/make_normalization_data.py writes it."""
 
 import json
 from dataclasses import dataclass
