@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gputok.bulk import TokenDataset, pretokenize
     from gputok.corpus import Corpus
     from gputok.tokenizer import Tokenizer, load
+    from gputok.training import train
 
 __version__ = "0.1.0"
 
@@ -33,6 +34,7 @@ __all__ = [
     "UnsupportedError",
     "load",
     "pretokenize",
+    "train",
 ]
 
 # Imported on first use, because some of these modules bring in pyarrow or torch.
@@ -43,6 +45,7 @@ _MODULES = {
     "Tokenizer": "tokenizer",
     "load": "tokenizer",
     "pretokenize": "bulk",
+    "train": "training",
 }
 
 

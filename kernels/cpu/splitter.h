@@ -67,7 +67,7 @@ class Splitter {
   // A piece that a stage dropped has its first byte overwritten with kCutEscape.
   template <typename Take>
   void split(Prepared& prepared, SplitScratch& scratch, Take take) const {
-    constexpr size_t kWindowWords = 256;  // so that what `take` works on stays in the cache
+    constexpr size_t kWindowWords = 512;  // so that what `take` works on stays in the cache
     if (!prepared.text.size()) return;
     mark(prepared, scratch);
     const size_t words = prepared.text.size() / 64 + 1;

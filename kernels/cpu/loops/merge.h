@@ -7,7 +7,8 @@ GPUTOK_INLINE u32 merged_symbol(const MergeTables& tables, u32 rank) {
 // A pair that may have a rank, and the entry of a piece's `order` that the rank goes in.
 struct Question {
   u64 key;
-  u32* entry;
+  u32 entry;  // in words from the first piece
+  u32 bit;    // in the filter; the pair's home slot is its low bits
 };
 
 // One piece of at most Width bytes, in the middle of merging.
@@ -21,34 +22,43 @@ struct alignas(32) Merging {
   u8 next[Width + 1], previous[Width + 1];  // `previous` is an index into `symbols`
 
   GPUTOK_INLINE void start(const MergeTables& tables, const PieceTask& task) {
-    const u8* bytes = task.bytes;
-    for (u32 i = 0; i < Width; ++i) order[i] = ~0u, next[i] = i + 1, previous[i] = i;
-    for (u32 i = 0; i < task.length; ++i) {
-      symbols[i + 1] = tables.byte_symbols[bytes[i]];
-      order[i] = tables.byte_ranks[bytes[i] << 8 | bytes[i + 1]] << 6 | i;
+    const u32 length = task.length;
+    for (u32 i = 0; i < Width; ++i) next[i] = i + 1, previous[i] = i;
+    // In whole blocks, past the end too: a loop that stops exactly is mispredicted more often.
+    for (size_t block = 0; block < length; block += 8) {
+      const volatile u8* bytes = task.bytes + block;  // or GCC builds slow vector gathers
+      for (size_t i = 0; i < 8; ++i) {
+        const size_t byte = bytes[i];
+        symbols[block + i + 1] = tables.byte_symbols[byte];
+        order[block + i] = tables.byte_ranks[byte << 8 | bytes[i + 1]];
+      }
     }
-    order[task.length - 1] = ~0u;
-    symbols[0] = symbols[task.length + 1] = kEdge;
+    symbols[0] = symbols[length + 1] = kEdge;
   }
 
-  GPUTOK_INLINE Question* ask(const MergeTables& tables, u32 left, u32 right, u32 at,
-                              Question* out) {
+  // Apart from `start`, so that its vector loads do not wait for the stores there.
+  GPUTOK_INLINE void number(i32 length) {
+    for (i32 i = 0; i < i32(Width); ++i) order[i] = order[i] << 6 | i | -u32(i + 1 >= length);
+  }
+
+  GPUTOK_INLINE void ask(const MergeTables& tables, u32 left, u32 right, u32 at, u32 base,
+                         Question& out) {
     const u64 key = pair_key(left, right);
-    const u32 bit = filter_bit(tables.pairs, key);
     order[at] = kNoRank << 6 | at;
-    *out = {key, order + at};
-    return out + (tables.pair_filter[bit >> 5] >> (bit & 31) & 1);
+    out = {key, base + at, filter_bit(tables.pairs, key)};
+    __builtin_prefetch(tables.pair_filter + (out.bit >> 5));
   }
 
-  GPUTOK_INLINE Question* merge(const MergeTables& tables, u32 best, Question* out) {
+  // Asks two questions. `base` is where `order` is, as a Question counts.
+  GPUTOK_INLINE void merge(const MergeTables& tables, u32 best, u32 base, Question* out) {
     const u32 at = best & 63, symbol = merged_symbol(tables, best >> 6);
     const u32 gone = next[at], after = next[gone], before = previous[at];
     symbols[at + 1] = symbol;
     order[gone] = ~0u;
     next[at] = after;
     previous[after] = at + 1;
-    out = ask(tables, symbols[before], symbol, before ? before - 1 : Width, out);
-    return ask(tables, symbol, symbols[after + 1], at, out);
+    ask(tables, symbols[before], symbol, before - 1 < Width ? before - 1 : Width, base, out[0]);
+    ask(tables, symbol, symbols[after + 1], at, base, out[1]);
   }
 
   GPUTOK_INLINE void finish(PieceTask& task) const {
@@ -63,13 +73,15 @@ struct alignas(32) Merging {
 template <u32 Width>
 void merge_group(const MergeTables& shared, PieceTask* tasks, size_t count) {
   constexpr u32 kTogether = 1024 / Width;  // their states fit the L1 cache
+  constexpr u32 kWords = sizeof(Merging<Width>) / 4;
   const MergeTables tables = shared;
   Merging<Width> pieces[kTogether];
-  u32 active[kTogether], best[kTogether];
-  Question questions[2 * kTogether + 1];
+  u32 active[kTogether], best[kTogether], passed[2 * kTogether + 8];
+  Question questions[2 * kTogether];
   for (size_t first = 0; first < count; first += kTogether) {
     const u32 size = count - first < kTogether ? count - first : kTogether;
     for (u32 i = 0; i < size; ++i) pieces[i].start(tables, tasks[first + i]), active[i] = i;
+    for (u32 i = 0; i < size; ++i) pieces[i].number(tasks[first + i].length);
     for (u32 left = size; left;) {
       u32 kept = 0;
       for (u32 i = 0; i < left; ++i) {
@@ -78,16 +90,29 @@ void merge_group(const MergeTables& shared, PieceTask* tasks, size_t count) {
         kept += order < kNoRank << 6;
       }
       left = kept;
-      Question* end = questions;
-      for (u32 i = 0; i < left; ++i) end = pieces[active[i]].merge(tables, best[i], end);
-      const auto home = [&](const Question* asked) {
-        return pair_hash(asked->key) & tables.pairs.mask;
-      };
-      for (Question* asked = questions; asked < end; ++asked) {
-        __builtin_prefetch(tables.pairs.slots + home(asked));
+      for (size_t i = 0; i < left; ++i) {
+        pieces[active[i]].merge(tables, best[i], active[i] * kWords, questions + 2 * i);
       }
-      for (Question* asked = questions; asked < end; ++asked) {
-        *asked->entry &= find_rank(tables.pairs, asked->key, home(asked)) << 6 | 63;
+      // As masks, so that no store's address waits for a load from the filter.
+      u64 open[(2 * kTogether + 63) / 64] = {};
+      for (u32 word = 0; 64 * word < 2 * left; ++word) {
+        u64 bits = 0;
+        for (u32 i = 2 * left < 64 * word + 64 ? 2 * left : 64 * word + 64; i-- > 64 * word;) {
+          bits =
+              2 * bits + (tables.pair_filter[questions[i].bit >> 5] >> (questions[i].bit & 31) & 1);
+        }
+        open[word] = bits;
+      }
+      u32* end = passed;
+      for (u32 word = 0; 64 * word < 2 * left; ++word) end = list_word(open[word], 64 * word, end);
+      for (const u32* i = passed; i < end; ++i) {
+        const u64* home = tables.pairs.slots + (questions[*i].bit & tables.pairs.mask);
+        __builtin_prefetch(home), __builtin_prefetch(home + 3);
+      }
+      for (const u32* i = passed; i < end; ++i) {
+        const Question& asked = questions[*i];
+        const u32 rank = find_rank(tables.pairs, asked.key, asked.bit & tables.pairs.mask);
+        reinterpret_cast<u32*>(pieces)[asked.entry] &= rank << 6 | 63;
       }
     }
     for (u32 i = 0; i < size; ++i) pieces[i].finish(tasks[first + i]);

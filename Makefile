@@ -1,0 +1,59 @@
+# Each target sets up what it needs in a local environment. PYTHON picks the interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := $(shell find kernels/core kernels/cpu -type f) kernels/CMakeLists.txt
+CXX_SOURCES := $(shell find kernels tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test test-full lint format benchmark gpu-check gpu-rehearsal
+
+demo: $(VENV)/.gputok
+	$(BIN)/python benchmarks/demo.py
+
+test: lint $(VENV)/.data
+	$(BIN)/pytest -n auto --dist worksteal
+
+test-full: lint $(VENV)/.data
+	$(BIN)/pytest -n auto --dist worksteal --full
+
+lint: $(VENV)/.tools $(VENV)/.gputok
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+benchmark: $(VENV)/.tools $(VENV)/.gputok
+	$(BIN)/python benchmarks/run.py
+
+# This one uses the machine's own Python and packages, and no network.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py
+
+gpu-rehearsal: $(VENV)/.tools
+	$(BIN)/python tests/gpu_check.py --rehearse
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.gputok: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable . \
+		--config-settings=cmake.define.GPUTOK_WERROR=$(if $(CI),ON,OFF)
+	touch $@
+
+# Megatron's reader needs none of that package's many dependencies.
+$(VENV)/.tools: tests/requirements.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --requirement tests/requirements.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps megatron-core==0.16.1
+	touch $@
+
+# Offline, the tests that need this data skip and say why. In CI that is a failure.
+$(VENV)/.data: benchmarks/fetch_data.py $(VENV)/.tools $(VENV)/.gputok
+	$(BIN)/python benchmarks/fetch_data.py --code-megabytes 30 && touch $@ || test -z "$(CI)"
