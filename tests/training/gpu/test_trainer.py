@@ -162,7 +162,7 @@ def test_prose_takes_at_most_1200_rounds_for_32768_tokens(monkeypatch):
     """The real rounds at a GPU's sizes, over the twins: the interpreter would take hours."""
     efforts = []
 
-    def on_twins(symbols, vocabulary):
+    def on_twins(symbols, vocabulary, **_):
         efforts.append(run_rounds(Twins(), symbols, vocabulary, Geometry()))
         print(f"{len(symbols.ids):,} symbols in {len(symbols):,} pieces: {efforts[-1]}")
 
