@@ -17,6 +17,16 @@ def import_torch() -> Any:
     return torch
 
 
+def tensor_on(device: Any, values: NDArray[np.int64]) -> Any:
+    """`values` on a torch.device. A plain copy to a GPU would wait for all its queued work."""
+    torch = import_torch()
+    tensor = torch.from_numpy(values)
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+
 def _check_number(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -80,7 +90,7 @@ class Layout:
         """As a gather, because a masked assignment would make the host wait for the GPU."""
         torch = import_torch()
         plan = np.stack([self.starts, self.kept, self.head, self.removed, self.indent])
-        starts, kept, head, removed, indent = torch.from_numpy(plan).to(ids.device)[:, :, None]
+        starts, kept, head, removed, indent = tensor_on(ids.device, plan)[:, :, None]
         position = torch.arange(self.width, device=ids.device) - indent
         mask = (position >= 0) & (position < kept)
         source = (starts + position + removed * (position >= head)) * mask

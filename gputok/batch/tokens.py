@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gputok.batch import padding
+from gputok.errors import InputError
 
 
 class DeviceIds(Protocol):
@@ -38,6 +39,7 @@ class TokenBatch:
         self._offsets = offsets
         self._opening = opening  # ids in each document's prefix
         self._closing = closing  # and in its suffix
+        self._spans: NDArray[np.int64] | None = None
         self.backend = backend
         """What really ran: "cuda", "cpu", "reference" or "emulator"."""
         self.verified = 0.0
@@ -83,6 +85,19 @@ class TokenBatch:
         """The number of ids in each document. This never waits for a GPU."""
         return np.diff(self._offsets)
 
+    def spans(self, index: int | None = None) -> NDArray[np.int64]:
+        """Each token's start and stop in its document: for one, or beside all ids of `numpy()`."""
+        if self._spans is None:
+            raise InputError("This batch has no spans: encode it with offsets=True.")
+        return self._share(self._spans, index)
+
+    def _share(self, values: NDArray[Any], index: int | None) -> NDArray[Any]:
+        """One document's share of values that go with the ids, or with None all of them."""
+        if index is None:
+            return values
+        size = len(self[index])
+        return values[self._offsets[operator.index(index) % len(self)] :][:size]
+
     def tolist(self) -> list[list[int]]:
         return [document.tolist() for document in self]
 
@@ -98,7 +113,7 @@ class TokenBatch:
         ids = self._device_ids.tensor() if self._device_ids else torch.from_numpy(self.numpy()[0])
         if device is not None:
             ids = ids.to(device)
-        return ids, torch.from_numpy(self._offsets).to(ids.device)
+        return ids, padding.tensor_on(ids.device, self._offsets)
 
     def arrow(self) -> Any:
         """A pyarrow `large_list<int32>` array that shares the host's copy of the ids."""

@@ -3,6 +3,9 @@
 This is the only GPU code that cannot run without a GPU, so it holds no logic of its own.
 """
 
+import ctypes
+import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +21,23 @@ from gputok.backends.gpu.runtime import Event, Runtime, Stream
 from gputok.backends.gpu.signatures import Kernel, Struct
 from gputok.backends.gpu.sources import NVRTC_OPTIONS, TritonKernel
 from gputok.errors import DeviceError
+
+_memories: "weakref.WeakSet[Memory]" = weakref.WeakSet()
+
+
+def _memory_of(tensor: Any, *streams: int) -> Memory:
+    memory = Memory(tensor.data_ptr(), tensor.nbytes, tensor, streams=set(streams))
+    _memories.add(memory)
+    return memory
+
+
+def _never_free_inherited_memory() -> None:
+    """Freeing makes torch record CUDA events, and in a forked child that aborts the process."""
+    for memory in _memories:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))  # outlasts the interpreter's exit too
+
+
+os.register_at_fork(after_in_child=_never_free_inherited_memory)
 
 
 @contextmanager
@@ -42,9 +62,14 @@ class CudaRuntime(Runtime):
     name = "cuda"
 
     def __init__(self, index: int | None) -> None:
-        with _on(index):
-            self.index: int = torch.cuda.current_device()
-            properties = torch.cuda.get_device_properties(self.index)
+        try:
+            with torch.cuda.device(index):
+                self.index: int = torch.cuda.current_device()
+                properties = torch.cuda.get_device_properties(self.index)
+                torch.cuda.mem_get_info(self.index)  # makes the context
+        except Exception as error:
+            # On a full or reserved GPU every call fails, which `_on` would take for a lost context.
+            raise DeviceError(f"CUDA does not start on this GPU: {error}") from error
         if properties.major < 8:
             raise DeviceError(f"{properties.name} is too old: gputok needs compute capability 8.0.")
         self.multiprocessors = properties.multi_processor_count
@@ -65,7 +90,7 @@ class CudaRuntime(Runtime):
     def _pin(self, nbytes: int) -> Memory:
         with _on(self.index), torch.inference_mode(False):
             data = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        return Memory(data.data_ptr(), nbytes, data)
+        return _memory_of(data)
 
     def _compile(self, source: str, kernels: list[Kernel]) -> None:
         with _on(self.index):
@@ -103,7 +128,7 @@ class _Stream(Stream):
         # A tensor made in inference mode could not be written outside it.
         with _on(self._index), torch.cuda.stream(self._torch), torch.inference_mode(False):
             data = torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{self._index}")
-        return Memory(data.data_ptr(), nbytes, data, streams={self._torch.cuda_stream})
+        return _memory_of(data, self._torch.cuda_stream)
 
     def _copy(self, target: Any, source: Any) -> None:
         pageable = isinstance(target, np.ndarray) or isinstance(source, np.ndarray)

@@ -7,8 +7,10 @@ arguments that the real function does, and notes the device and the stream that 
 import contextlib
 import ctypes
 import inspect
+import os
 import re
 import struct
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -63,6 +65,7 @@ class Driver:
             "current_stream": lambda index: default,
             "Stream": lambda index: self._stream(next(self._streams)),
             "get_device_properties": lambda index: self.properties,
+            "mem_get_info": lambda index: self._synchronize(index),
             "is_initialized": lambda: True,
             "synchronize": self._synchronize,
         }.items():
@@ -160,6 +163,26 @@ def test_the_device_is_described_and_an_old_one_refused(driver, runtime):
     driver.properties.major = 7
     with pytest.raises(DeviceError, match="Fake is too old"):
         type(runtime)(GPU)
+
+
+@pytest.mark.parametrize("reason", ["out of memory", "device(s) is/are busy or unavailable"])
+def test_a_gpu_without_room_for_a_context_is_refused_and_not_lost(driver, runtime, reason):
+    driver.failure, driver.ruined = driver.torch.AcceleratorError(f"CUDA error: {reason}"), True
+    with pytest.raises(DeviceError, match=re.escape(reason)) as caught:
+        type(runtime)(GPU).new_stream().allocate(1, np.uint8)
+    assert type(caught.value) is DeviceError  # the only kind after which "auto" keeps to the CPU
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_only_the_process_that_allocated_memory_frees_it(runtime):
+    arrays = [runtime.pinned(4, np.uint8), runtime.new_stream().allocate(4, np.uint8)]
+    tensors = [weakref.ref(array.memory.handle) for array in arrays]
+    child = os.fork()
+    arrays.clear()
+    alive = sum(tensor() is not None for tensor in tensors)
+    if child == 0:
+        os._exit(alive)
+    assert (alive, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == (0, 2)
 
 
 @pytest.mark.filterwarnings("error")

@@ -160,6 +160,21 @@ def test_ids_stay_on_the_device_and_outlive_later_batches(device):
     assert ids.tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_tensors_do_not_wait_for_the_callers_stream(device):
+    import torch
+
+    batch = rig("tiny-gpt2").backend(device).encode(TextBatch.of(["the token", "", "a"]), PLAIN)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        tensors, rows = batch.torch(), batch.padded(0, device=device)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [tensor.tolist() for tensor in tensors] == [array.tolist() for array in batch.numpy()]
+    assert rows["input_ids"].tolist() == batch.padded(0)["input_ids"].tolist()
+
+
 @on_devices
 def test_the_result_grows_and_shrinks_when_its_start_misleads(device):
     tokenizer = rig("tiny-gpt2")
