@@ -114,15 +114,19 @@ def kernel_timer(backend: GpuBackend, documents: list[str]) -> tuple[int, Callab
     ballast = stream.allocate(1 << 28 if on_gpu else 1, np.int32)
     passes = 10 if on_gpu else 1
 
-    def timed() -> float:
+    def timed(fills: int = 150) -> float:
         # The fills keep the device busy while Python queues the passes, which then run unbroken.
-        for _ in range(150):
+        for _ in range(fills):
             stream.fill(ballast, 0)
         start = stream.record()
         for _ in range(passes):
             backend._writer.write(backend._queue(text, search), summary, OPTIONS, lambda *_: ids)
         stop = stream.record()
-        start.synchronize()
+        if seconds(start.synchronize) < 1e-3 and on_gpu:
+            # The passes had begun before the clock did, which would flatter them.
+            if fills >= 600:
+                raise SystemExit("Python cannot queue the kernels ahead of the device.")
+            return timed(2 * fills)
         return seconds(stop.synchronize) / passes
 
     return text.size, timed

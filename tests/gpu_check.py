@@ -115,6 +115,8 @@ class Check:
         results.unlink(missing_ok=True)
         chosen = ["-m", "gpu"] if self.device == "cuda" else ["-p", "support.rehearsal"]
         options = ["-q", "-rfEs", "-p", "no:cacheprovider", "-n", workers, f"--junitxml={results}"]
+        if name == "racecheck":  # it logs every access to shared memory, too slowly for these
+            options += ["-k", "not full_sub_batches and not full_size"]
         command = [*wrapper, sys.executable, "-m", "pytest", *options, *chosen, *files]
         # So that a rehearsal finds the tests that would need a download.
         offline = {"GPUTOK_TEST_DATA": str(self.work / "no-data"), "HF_HUB_OFFLINE": "1"}

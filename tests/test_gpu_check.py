@@ -57,3 +57,9 @@ def test_the_kernel_tests_are_found():
     names = {path.name for path in gpu_check.kernel_tests(gpu_check.ROOT / "tests")}
     assert {"test_runtime.py", "test_pipeline.py"} <= names
     assert "test_diagnosis.py" not in names
+
+
+def test_only_racecheck_leaves_out_the_largest_inputs(check, tmp_path):
+    planted = tmp_path / "test_planted.py"
+    planted.write_text(PASSES + "def test_runs_at_full_size(): pass\n")
+    assert [check.test(tool, [planted]).tests for tool in ("memcheck", "racecheck")] == [2, 1]
