@@ -30,7 +30,7 @@ def _produce(items: Iterable[Any], ready: "queue.Queue[Any]", stop: threading.Ev
 
 
 @contextlib.contextmanager
-def ahead(items: Iterable[T], depth: int = 2) -> Iterator[Iterator[T]]:
+def ahead(items: Iterable[T], depth: int = 1) -> Iterator[Iterator[T]]:
     """The same items and errors, made by a thread that works up to `depth` items ahead."""
     ready: queue.Queue[Any] = queue.Queue(depth)
     stop = threading.Event()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gputok.corpus import csv_files, json_files, sources, text
+from gputok.corpus import csv_files, json_files, small_files, sources, text
 from gputok.corpus.documents import Documents, Reading, Unit, lay_out
 from gputok.corpus.options import MAX_RECORD_SIZE, ReadOptions, parse_size
 from gputok.corpus.sources import Source, explained
@@ -18,6 +18,7 @@ from gputok.errors import InputError
 BATCH_SIZE = 8 << 20
 # Joining costs a copy, so only batches below this share of the size wait for the next one.
 _SMALL_SHARE = 4
+_OVERHEAD = 256  # bytes counted for each unit and bad record, so that their number is bounded too
 
 
 class Corpus:
@@ -127,19 +128,37 @@ class Corpus:
         """The documents of some units, or of all, in batches of about `size` bytes."""
         waiting: list[Documents] = []
         weight = 0
-        for unit in self._units() if units is None else units:
-            for batch in self._read(unit, size):
-                if waiting and len(batch) and not _same_columns(waiting, batch):
-                    yield Documents.join(waiting)
-                    waiting, weight = [], 0
-                waiting.append(batch)
-                weight += len(batch.texts.data) + 256 * (1 + len(batch.skipped))
-                weight += 0 if batch.columns is None else batch.columns.nbytes
-                if weight >= size // _SMALL_SHARE:
-                    yield Documents.join(waiting)
-                    waiting, weight = [], 0
+        for batch in self._read_all(self._units() if units is None else units, size):
+            if waiting and len(batch) and not _same_columns(waiting, batch):
+                yield Documents.join(waiting)
+                waiting, weight = [], 0
+            waiting.append(batch)
+            weight += len(batch.texts.data) + _OVERHEAD * (len(batch.readings) + len(batch.skipped))
+            weight += 0 if batch.columns is None else batch.columns.nbytes
+            if weight >= size // _SMALL_SHARE:
+                yield Documents.join(waiting)
+                waiting, weight = [], 0
         if waiting:
             yield Documents.join(waiting)
+
+    def _read_all(self, units: Iterable[Unit], size: int) -> Iterator[Documents]:
+        readings: list[Reading] = []
+        texts: list[bytes] = []
+        weight = 0
+        for unit in units:
+            source = self._sources[unit.source]
+            small = small_files.read(source, self._options) if unit.stop is None else None
+            if small is not None:
+                readings.append(Reading(source, unit, self._options, size))
+                texts.append(small)
+                weight += len(small) + _OVERHEAD
+            if texts and (small is None or weight >= size // _SMALL_SHARE):
+                yield small_files.documents(readings, texts)
+                readings, texts, weight = [], [], 0
+            if small is None:
+                yield from self._read(unit, size)
+        if texts:
+            yield small_files.documents(readings, texts)
 
     def _read(self, unit: Unit, size: int) -> Iterator[Documents]:
         source = self._sources[unit.source]

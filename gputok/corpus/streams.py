@@ -22,7 +22,7 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
 )
 _ARCHIVE = re.compile(rb"PK\x03\x04|.{257}ustar[\0 ]", re.DOTALL)
 _LATIN_UTF16 = re.compile(rb"(?:[\t-~]\0){2}|(?:\0[\t-~]){2}")
-_JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
+JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
 _SPREAD_JSON = re.compile(rb"\s*(?:\[|\{[^\n]*(?<=[{\[,:])[ \t\r]*\n)")
 
 
@@ -133,7 +133,7 @@ class Content:
         if format not in ("parquet", "arrow"):
             self._decode(head, source.name, options.encoding)
             head = self.stream.head()
-            format = format or ("json" if _JSON_START.match(head) else "text")
+            format = format or ("json" if JSON_START.match(head) else "text")
         if format == "json" and not _SPREAD_JSON.match(head):
             format = "jsonl"  # many published datasets name their JSON Lines .json
         self.format: str = format

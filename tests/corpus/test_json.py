@@ -1,7 +1,10 @@
 import bz2
+import ctypes
 import gzip
+import itertools
 import json
 import lzma
+import mmap
 import random
 
 import numpy as np
@@ -228,6 +231,21 @@ def test_the_native_reader_agrees_with_python_on_random_damaged_records(field):
                 json_fields.read_record(line, field, ())
             assert "no field" in raised.value.reason, line
     assert (column.status == json_fields.FOUND).sum() > 20
+
+
+def test_the_native_reader_stays_inside_its_input():
+    """Records end against a page that may not be read, with an escape at every distance from it."""
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    for before, after in itertools.product(range(60, 70), range(140)):
+        text = "a" * before + "\n" + "b" * after
+        line = json.dumps({"text": text}).encode()
+        data = pages[mmap.PAGESIZE - len(line) : mmap.PAGESIZE]
+        data[:] = np.frombuffer(line, np.uint8)
+        edges = np.array([0]), np.array([len(line)])
+        column = json_fields._Column(Block(data, *edges, edges[0]), "text", scalars=False)
+        assert column.data[: column.offsets[1]].tobytes() == text.encode()
 
 
 def test_ordinary_records_never_need_python(tmp_path, monkeypatch):

@@ -1,5 +1,8 @@
+import bz2
 import functools
+import gzip
 import http.server
+import lzma
 import os
 import pickle
 import threading
@@ -10,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gputok import Corpus, GputokWarning, InputError
+from gputok.corpus import small_files
 from support import jobs
 
 
@@ -59,6 +63,28 @@ def test_small_files_share_a_batch_and_keep_their_places(tmp_path):
     assert (len(batch), batch.empty) == (257, 43)
     for index in range(len(batch)):
         assert batch.place(index) == f"{tmp_path}/{int(batch.texts[index]):03}.txt, line 1"
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.py"])
+def test_the_short_way_through_small_files_changes_nothing(tmp_path, monkeypatch, name):
+    contents = [
+        b"a\r\n",
+        b"\xef\xbb\xbfa",
+        b'{"text": "a"}',
+        b"a\0",
+        b"\xe9",
+        b"",
+        "é".encode("utf-16"),
+    ]
+    contents += [compress(b"a") for compress in (gzip.compress, bz2.compress, lzma.compress)]
+    paths = [tmp_path / f"{number}{name}" for number in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    source = Corpus(paths, on_error="skip")
+    assert small_files.read(source._sources[0], source._options) == b"a\r\n"
+    short = jobs.read_in_units(source, None)
+    monkeypatch.setattr(small_files, "read", lambda *_: None)
+    assert jobs.read_in_units(source, None) == short
 
 
 def test_a_named_pipe_is_read_once(tmp_path):

@@ -13,8 +13,9 @@
 
 namespace gputok::json {
 
-// Strings are copied 64 bytes at a time, so an output buffer needs this much room past its end.
-constexpr int kSlack = 128;
+// How far one step of `copy_common` may read and write: a window of 64 bytes, the rest of an escape
+// that starts in its last byte, and a copy of 64 bytes from there.
+constexpr int kSlack = 64 + 1 + 64;
 
 GPUTOK_INLINE bool is_plain(u8 byte) {
   return byte >= 0x20 && byte < 0x80 && byte != '"' && byte != '\\';
