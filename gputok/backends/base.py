@@ -9,6 +9,8 @@ from gputok.batch import TextBatch, TokenBatch
 from gputok.definition import EncodeOptions
 from gputok.errors import DeviceError
 
+WHY_CPU_ONLY = "SentencePiece's Unigram keeps one float32 sum through a whole document"
+
 
 class Backend(Protocol):
     """Encodes batches. Safe to call from several threads."""

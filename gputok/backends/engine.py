@@ -8,7 +8,7 @@ from typing import Any
 
 from gputok import native
 from gputok.backends import settings
-from gputok.backends.base import Backend, DeviceLostError, DeviceMemoryError
+from gputok.backends.base import WHY_CPU_ONLY, Backend, DeviceLostError, DeviceMemoryError
 from gputok.backends.checking import Check, Sample, choose_sample
 from gputok.backends.cpu import CpuBackend
 from gputok.batch import TextBatch, TokenBatch
@@ -46,8 +46,12 @@ class Engine:
         self._locks: dict[int, threading.Lock] = {}
         self._gpu_failure: str | None = None
         self._large_work = 0
-        if self.device != "reference":
-            _ = self.cpu  # so that what cannot be compiled is refused at load
+        # This compiles the tables, so that what cannot be compiled is refused at load.
+        self._kept_off_gpu = (
+            self.device != "reference" and self.cpu.tables.cpu_only and self.device != "cpu"
+        )
+        if self._kept_off_gpu:
+            self.device = "cpu"
 
     @lazy
     def cpu(self) -> CpuBackend:
@@ -67,6 +71,8 @@ class Engine:
 
     def choice(self) -> tuple[str, str]:
         """The backend that a large job runs on, and why."""
+        if self._kept_off_gpu:
+            return "cpu", WHY_CPU_ONLY
         if self.device == "auto":
             reason = self._gpu_failure or settings.why_auto_avoids_gpu()
             return ("cpu", reason) if reason else (AUTO_GPU, "there is a GPU, for large batches")

@@ -92,6 +92,16 @@ GPUTOK_INLINE u32 next_start(const u32* marks, u32 at, u32 limit) {
   return limit;
 }
 
+// The sum over this lane and those before it. The whole warp must call this.
+GPUTOK_INLINE u32 sum_up_to_lane(u32 value) {
+#pragma unroll
+  for (u32 distance = 1; distance < kWarp; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % kWarp >= distance) value += earlier;
+  }
+  return value;
+}
+
 struct TileSum {
   u32 before;  // over the threads before this one
   u32 total;
@@ -101,12 +111,7 @@ struct TileSum {
 GPUTOK_INLINE TileSum sum_over_tile(u32 value) {
   __shared__ u32 warp_totals[kTileThreads / kWarp];
   const u32 lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  u32 running = value;
-#pragma unroll
-  for (u32 distance = 1; distance < kWarp; distance *= 2) {
-    const u32 earlier = __shfl_up_sync(kAllLanes, running, distance);
-    if (lane >= distance) running += earlier;
-  }
+  const u32 running = sum_up_to_lane(value);
   __syncthreads();  // the previous call may still be reading
   if (lane == kWarp - 1) warp_totals[warp] = running;
   __syncthreads();

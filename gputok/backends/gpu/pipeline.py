@@ -13,20 +13,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gputok.backends.base import DeviceMemoryError, Host
+from gputok.backends.base import WHY_CPU_ONLY, DeviceMemoryError, Host
 from gputok.backends.gpu.added_tokens import Search
-from gputok.backends.gpu.byte_pairs import BytePairSolver
+from gputok.backends.gpu.byte_pairs import byte_pair_solver
+from gputok.backends.gpu.characters import character_pair_solver, unigram_solver, word_piece_solver
 from gputok.backends.gpu.geometry import ID_BITS, SLOT_BITS
 from gputok.backends.gpu.output import Counted, Writer
 from gputok.backends.gpu.pieces import PieceFinder, Summary, Tallies
 from gputok.backends.gpu.planning import Limits, SubBatch, plan
 from gputok.backends.gpu.result import GrowingResult, ResidentIds
 from gputok.backends.gpu.runtime import Runtime
+from gputok.backends.gpu.solving import Solver
 from gputok.backends.gpu.splitting import Splitter
 from gputok.backends.gpu.staging import DeviceText, Stager
 from gputok.backends.gpu.workbench import Workbench
 from gputok.batch import TextBatch, TokenBatch
-from gputok.compiler.tables import Tables
+from gputok.compiler.tables import CharacterPairs, Tables, Unigrams, WordPieces
 from gputok.definition import EncodeOptions
 from gputok.errors import DeviceError
 
@@ -48,12 +50,25 @@ class Work:
         self.host_pieces += len(summary.host_spans)
 
 
+def _solver(bench: Workbench, tables: Tables) -> Solver:
+    vocabulary = tables.vocabulary
+    if isinstance(vocabulary, CharacterPairs):
+        return character_pair_solver(bench, vocabulary)
+    if isinstance(vocabulary, WordPieces):
+        return word_piece_solver(bench, vocabulary)
+    if isinstance(vocabulary, Unigrams):
+        return unigram_solver(bench, vocabulary)
+    return byte_pair_solver(bench, vocabulary)
+
+
 class GpuBackend:
     """Threads that share a backend take turns, since one sub-batch already fills the device."""
 
     def __init__(
         self, runtime: Runtime, tables: Tables, host: Host, limits: Limits | None = None
     ) -> None:
+        if tables.cpu_only:
+            raise DeviceError(f'No GPU can encode with this tokenizer: {WHY_CPU_ONLY}. Use "cpu".')
         vocabulary = tables.vocabulary
         tokens, slots = len(vocabulary.token_offsets) - 1, len(vocabulary.pieces)
         if tokens > 1 << ID_BITS or slots > 1 << SLOT_BITS:
@@ -72,7 +87,7 @@ class GpuBackend:
         self._stager = Stager(runtime, bench.module)
         self._splitter = Splitter(bench, tables)
         self._finder = PieceFinder(bench, vocabulary.pieces)
-        self._solver = BytePairSolver(bench, vocabulary)
+        self._solver = _solver(bench, tables)
         self._writer = Writer(bench, self._finder.slots, tables.added.ids, host)
 
     def encode(

@@ -11,7 +11,7 @@ from gputok.backends.gpu.added_tokens import spellings
 from gputok.backends.gpu.geometry import THREAD_PIECE_BYTES, TILE_BYTES, WARP_PIECE_BYTES
 from gputok.backends.gpu.pipeline import GpuBackend
 from gputok.batch import TextBatch
-from gputok.compiler.tables import Tables
+from gputok.compiler.tables import CharacterVocabulary, Tables
 from gputok.definition import EncodeOptions
 from gputok.errors import MismatchError
 
@@ -34,6 +34,7 @@ def probe_documents(tables: Tables) -> list[str]:
     # Runs of random letters miss, whatever the vocabulary. One each for a thread, a warp, the host.
     lengths = (THREAD_PIECE_BYTES - 1, 5 * THREAD_PIECE_BYTES, WARP_PIECE_BYTES + 1)
     misses = ["".join(chance.choices("etaoinshr", k=length)) for length in lengths]
+    over_characters = isinstance(tables.vocabulary, CharacterVocabulary)
     added = []
     for trie in (tables.added.raw, tables.added.normalized):
         texts = [text.decode() for text in spellings(trie).values()]
@@ -45,11 +46,25 @@ def probe_documents(tables: Tables) -> list[str]:
         "".join(tokens[:50]),
         *misses,
         " ".join(misses[:2] * 2),
+        *(_for_characters(tokens, misses[-1]) if over_characters else ()),
         "".join(f"a{text}b  {text} \n{text}{text}" for text in added),
         "e\u0301" + " ".join(added),  # a normalizer rewrites this, so its tokens become escapes
         # The state in such runs depends on their far end, so tiles guess wrong and are mended.
         "x" + "1234567" * (TILE_BYTES // 3),
         "\n" + " " * (TILE_BYTES + 50) + "\nx",
+    ]
+
+
+def _for_characters(tokens: list[str], letters: str) -> list[str]:
+    """What only the models over characters do."""
+    unknown = "\u1681\U00010330"  # Ogham and Gothic letters, which normalizers leave alone
+    half = len(letters) // 2
+    return [
+        f"{unknown} a{unknown}b {unknown[1]}e {unknown * 5}{letters[:9]}{unknown[0]}",
+        letters[: 2 * THREAD_PIECE_BYTES],  # long, but not too long for WordPiece
+        f"{letters[: half + 1]} {letters[half - 1 :]}",  # these take turns in a Unigram's warp
+        # SentencePiece's BPE cuts random letters short, but seldom a run of one token.
+        " ".join(token * THREAD_PIECE_BYTES for token in tokens[:8]),
     ]
 
 

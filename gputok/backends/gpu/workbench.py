@@ -19,7 +19,8 @@ KERNEL_FILES = (
     "output.cu",
 )
 
-_modules: "weakref.WeakKeyDictionary[Runtime, Module]" = weakref.WeakKeyDictionary()
+_modules: "weakref.WeakKeyDictionary[Runtime, dict[tuple[str, ...], Module]]"
+_modules = weakref.WeakKeyDictionary()
 
 
 class Workbench:
@@ -29,13 +30,18 @@ class Workbench:
     """
 
     def __init__(self, runtime: Runtime) -> None:
-        if runtime not in _modules:
-            _modules[runtime] = runtime.load(*KERNEL_FILES)
         self.runtime = runtime
-        self.module = _modules[runtime]
+        self.module = self.load(*KERNEL_FILES)
         self.stream = runtime.new_stream()
         self.scratch = Buffers(self.stream.allocate)
         self.pinned = Buffers(runtime.pinned)
+
+    def load(self, *files: str) -> Module:
+        """Files of kernels/cuda, compiled once for each runtime."""
+        loaded = _modules.setdefault(self.runtime, {})
+        if files not in loaded:
+            loaded[files] = self.runtime.load(*files)
+        return loaded[files]
 
     def launch(self, kernel: str, blocks: int, threads: int, *arguments: Any) -> None:
         self.stream.launch(self.module[kernel], blocks, threads, *arguments)

@@ -1,0 +1,33 @@
+"""What the launchers of all models' kernels share."""
+
+from gputok.backends.gpu.pieces import Pieces
+from gputok.backends.gpu.runtime import Kernel, Struct
+from gputok.backends.gpu.staging import DeviceText
+from gputok.backends.gpu.workbench import Workbench
+
+# The number of misses is known only on the device, so the grid goes by the size of the text. It
+# stops at a few waves of blocks, which evens out pieces of different lengths.
+_BYTES_PER_BLOCK = 1024
+_BLOCKS_PER_PROCESSOR = 32
+
+
+class Solver:
+    """A model on the device, and its kernel, which takes (text, model, misses, answers).
+
+    Blocks have as many threads as the kernel's launch bound says.
+    """
+
+    def __init__(self, bench: Workbench, kernel: Kernel, model: Struct) -> None:
+        self._bench = bench
+        self._kernel = kernel
+        self._model = model
+
+    def solve(self, text: DeviceText, pieces: Pieces) -> None:
+        """Queue the work that gives each distinct miss its answer."""
+        most = _BLOCKS_PER_PROCESSOR * self._bench.runtime.multiprocessors
+        # Even, since merging gives half of the blocks to long pieces.
+        blocks = 2 * min(text.size // _BYTES_PER_BLOCK + 1, most)
+        self._bench.stream.launch(
+            self._kernel, blocks, self._kernel.max_threads, text.text, self._model, pieces.misses,
+            pieces.answers,
+        )  # fmt: skip
