@@ -10,7 +10,7 @@ A document goes through these steps, in this order:
 6. The template, if it is asked for, puts ids around the result.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 Dialect = Literal["tiktoken", "tokenizers", "literal"]
@@ -395,6 +395,9 @@ class Definition:
     eos_id: int | None = None
     pad_id: int | None = None
     chat_template: str | None = None
+    # What transformers' configuration says about padding, truncation and the roles of tokens. It
+    # has no effect on ids, so snapshots and fingerprints leave it out.
+    settings: tuple[tuple[str, int | str | tuple[str, ...]], ...] = field(default=(), compare=False)
 
     @property
     def vocab_size(self) -> int:

@@ -3,8 +3,8 @@
 import hashlib
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,18 @@ from gputok.backends.engine import Engine
 from gputok.backends.settings import Settings
 from gputok.batch import TextBatch, TokenBatch
 from gputok.batch.intake import as_text_batch
+from gputok.batch.pairs import Item, PairBatch
 from gputok.batch.text import utf8
-from gputok.decoding import Decoder, on_host
+from gputok.decoding import Decoder, ids_by_token, on_host
 from gputok.definition import Definition, EncodeOptions
 from gputok.errors import InputError
 from gputok.lazy import lazy
+from gputok.offsets import SpanFinder, Unit, unit_of
+from gputok.streaming import DecodeStream
+
+if TYPE_CHECKING:
+    from gputok.chat import ChatBatch
+    from gputok.compat.tiktoken_encoding import TiktokenEncoding
 
 AllowedSpecial = Literal["all"] | Collection[str]
 Token = str | bytes | int
@@ -44,6 +51,7 @@ def load(
     of each batch a second backend checks: "sample", "full" or "off".
     """
     settings = Settings.checked(device, verify, threads)
+    source = getattr(source, "gputok", source)  # what an adapter wraps
     if isinstance(source, Tokenizer):
         source = source._definition
     definition = formats.read(
@@ -109,21 +117,61 @@ class Tokenizer:
         self,
         texts: Any,
         *,
+        pairs: Any = None,
         allowed_special: AllowedSpecial = (),
         add_special_tokens: bool = False,
         bos: Token | None = None,
         eos: Token | None = None,
         errors: str = "strict",
+        offsets: bool | Unit = False,
     ) -> TokenBatch:
         """The ids of a sequence of str or bytes, or of an Arrow, NumPy or pandas column.
 
         `bos` and `eos`, each a token or an id, go around every document, outside the template.
         Invalid UTF-8 in bytes raises, or with `errors="replace"` becomes U+FFFD.
+        `pairs` has a second text for each of `texts`, and the batch then has `type_ids`.
+        With `offsets`, the batch has `spans`: in characters, or with "bytes" in UTF-8 bytes.
         """
         options = self._options(
             allowed_special=allowed_special, add_special_tokens=add_special_tokens, bos=bos, eos=eos
         )
-        return self._encode(as_text_batch(texts, errors=errors), options)
+        unit = unit_of(offsets)
+        if pairs is not None:
+            both = as_text_batch(texts, errors=errors), as_text_batch(pairs, errors=errors)
+            items = self._pair_items(add_special_tokens, bos, eos)
+            joined = self._encode_pairs(*both, EncodeOptions(options.allowed_special), items)
+            if unit:
+                joined._spans = self._span_finder.find_in_pairs(both, joined, options, unit)
+            return joined
+        documents = as_text_batch(texts, errors=errors)
+        batch = self._encode(documents, options)
+        if unit:
+            batch._spans = self._span_finder.find(documents, batch, options, unit)
+        return batch
+
+    def encode_chat(
+        self,
+        conversations: Any,
+        *,
+        add_generation_prompt: bool = False,
+        allowed_special: AllowedSpecial = (),
+        template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> "ChatBatch":
+        """The ids of conversations through the chat template, and a mask of the assistant's.
+
+        A special token's text in a message is ordinary text unless `allowed_special` has it.
+        `template` replaces the model's, and `variables` are further names that it can read.
+        """
+        from gputok.chat import ChatEncoder
+
+        allowed = self._allowed_ids(allowed_special)
+        encoder = ChatEncoder(self, template, allowed, add_generation_prompt, variables)
+        return encoder.encode(conversations)
+
+    @lazy
+    def _span_finder(self) -> SpanFinder:
+        return SpanFinder(self._definition)
 
     def count(
         self,
@@ -143,6 +191,26 @@ class Tokenizer:
 
     def _encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
         return self._engine.encode(texts, options)
+
+    def _encode_pairs(
+        self, first: TextBatch, second: TextBatch, options: EncodeOptions, items: list[Item]
+    ) -> PairBatch:
+        if len(first) != len(second):
+            raise InputError(
+                f"pairs needs {len(first)} texts, as many as texts, not {len(second)}."
+            )
+        return PairBatch(self._encode(first, options), self._encode(second, options), items)
+
+    def _pair_items(self, with_template: bool, bos: Token | None, eos: Token | None) -> list[Item]:
+        pair = self._definition.template.pair
+        items = [(i.content, i.type_id) for i in pair if with_template or i.content in ("A", "B")]
+        if {"A", "B"} - {content for content, _ in items}:
+            raise InputError("This tokenizer's template has no place for both texts of a pair.")
+        opening, closing = (
+            self._marker("bos", bos, self.bos_id),
+            self._marker("eos", eos, self.eos_id),
+        )
+        return [(opening, items[0][1]), *items, (closing, items[-1][1])]
 
     def _choice(self) -> tuple[str, str]:
         return self._engine.choice()
@@ -241,6 +309,12 @@ class Tokenizer:
                 raise InputError(f"Document {index}: {error}") from None
         return texts
 
+    def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
+        """Decodes ids as they arrive: call `step` with each, and `finish` at the end."""
+        if skip_special_tokens:
+            return DecodeStream(self._definition, self._skipping_decoder, self._all_special_ids)
+        return DecodeStream(self._definition, self._decoder, frozenset())
+
     @lazy
     def _decoder(self) -> Decoder:
         return Decoder(self._definition, skip_special_tokens=False)
@@ -299,10 +373,7 @@ class Tokenizer:
 
     @lazy
     def _ids(self) -> dict[bytes, int]:
-        model = self._definition.model
-        ids = {model.tokens[id_]: id_ for id_ in model.literal_ids}
-        ids |= {t: id_ for id_, t in enumerate(model.tokens) if t and id_ not in model.literal_ids}
-        return ids | {token.content.encode(): token.id for token in self._definition.added_tokens}
+        return ids_by_token(self._definition)
 
     @lazy
     def _special(self) -> dict[str, int]:
@@ -338,8 +409,20 @@ class Tokenizer:
         return Tokenizer(Engine(definition, self._engine.settings))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes `X.json`, `X.tiktoken`, or a folder that transformers loads."""
+        """Writes `X.json`, `X.tiktoken`, `X.model`, or a folder that transformers loads."""
         formats.write(self._definition, path)
+
+    def as_tiktoken(self, name: str = "gputok") -> "TiktokenEncoding":
+        """This tokenizer with the methods, arguments and errors of `tiktoken.Encoding`."""
+        from gputok.compat.tiktoken_encoding import TiktokenEncoding
+
+        return TiktokenEncoding(self, name)
+
+    def as_transformers(self, **settings: Any) -> Any:
+        """A transformers tokenizer that encodes with this one. `settings` go to its constructor."""
+        from gputok.compat import transformers_tokenizer_of
+
+        return transformers_tokenizer_of(self, settings)
 
 
 def _set_of(allowed: Any) -> frozenset[str]:

@@ -15,6 +15,11 @@ from gputok.compiler.tables import CUT_ESCAPE, EMITS, TOKEN_ESCAPE, Tables
 from gputok.definition import Definition, EncodeOptions
 from gputok.errors import InputError
 
+# Tasks are cut from prepared text if they cannot be from raw text. That costs a copy, which only
+# repays a batch with a long document and few others to keep the threads busy.
+_LONG_DOCUMENT = 1 << 19
+_FEW_DOCUMENTS_A_THREAD = 4
+
 
 class CpuBackend:
     """`loops` forces "portable" or "avx2" code; by default it is the best that this CPU runs."""
@@ -26,6 +31,10 @@ class CpuBackend:
         self.tables = tables
         self._threads = threads
         self._encoder = native.extension().Encoder(tables, loops)
+        # With it the encoder only drafts: see kernels/cpu/models/running_sum.h.
+        self._running_sum = None
+        if tables.cpu_only:
+            self._running_sum = native.extension().RunningSum(tables.vocabulary)
         self._arrival = native.extension().Arrival
         normalized = np.array([token.normalized for token in definition.added_tokens], np.bool_)
         self._options = lru_cache(maxsize=64)(partial(_native_options, tables, normalized))
@@ -51,13 +60,27 @@ class CpuBackend:
     def encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
         if self.tables.reference_splits:
             return self._encode(self._split_in_python(texts, options), "FINISHED", options)
+        if self._should_prepare(texts):
+            arrival = "FINISHED" if self.tables.host_finds_added else "REWRITTEN"
+            return self._encode(self.prepare(texts, options)[0], arrival, options)
         return self._encode(texts, "RAW", options)
+
+    def _should_prepare(self, texts: TextBatch) -> bool:
+        if self.tables.normalizer_is_local and not self.tables.prefix_space:
+            return False
+        if not 0 < len(texts) <= _FEW_DOCUMENTS_A_THREAD * self.threads:
+            return False
+        lengths = np.diff(texts.offsets) if texts.objects is None else map(len, texts.objects)
+        return bool(max(lengths) > _LONG_DOCUMENT)
 
     def short_encoder(self, options: EncodeOptions) -> Any:
         """A function from one str to a list of ids, with the least overhead, on one thread."""
         if self.tables.reference_splits:
             return lambda text: self.encode(TextBatch.of([text]), options)[0].tolist()
-        return partial(self._encoder.encode_one, self._options(options))
+        encode = partial(self._encoder.encode_one, self._options(options))
+        if (running_sum := self._running_sum) is not None:
+            return lambda text: running_sum.finish_one(encode(text))
+        return encode
 
     def _encode(self, texts: TextBatch, arrival: str, options: EncodeOptions) -> TokenBatch:
         try:
@@ -67,6 +90,8 @@ class CpuBackend:
         except ValueError as error:
             longest = int(np.diff(texts.offsets).argmax())
             raise InputError(f"Document {longest} cannot be encoded: {error}.") from None
+        if self._running_sum is not None:
+            ids, offsets = self._running_sum.finish(ids, offsets, self.threads)
         return TokenBatch(
             ids.view(np.int32),
             offsets,

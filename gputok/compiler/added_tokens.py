@@ -17,7 +17,7 @@ def compile_added_tokens(definition: Definition, normalizer: Any) -> tables.Adde
     normalized: dict[bytes, int] = {}
     for number, token in enumerate(tokens):
         sought = token.content
-        if token.normalized and normalizer is not None:
+        if token.normalized and not token.verbatim and normalizer is not None:
             sought = normalizer.apply(sought)
         if sought:
             (normalized if token.normalized else raw).setdefault(sought.encode(), number)

@@ -3,12 +3,26 @@
 import warnings
 
 from gputok.compiler.added_tokens import compile_added_tokens
+from gputok.compiler.characters import compile_character_model
 from gputok.compiler.normalizers import compile_normalizers
 from gputok.compiler.stages import TooComplexError, compile_stage
-from gputok.compiler.tables import Stage, Tables
+from gputok.compiler.tables import CharacterPairs, Stage, Tables, Unigrams, Vocabulary, WordPieces
 from gputok.compiler.vocabulary import compile_vocabulary
-from gputok.definition import ByteLevel, Definition, SplitStage, UnicodeForm
-from gputok.errors import GputokWarning
+from gputok.definition import (
+    BertPreTokenizer,
+    ByteLevel,
+    BytePairModel,
+    Definition,
+    Metaspace,
+    Pattern,
+    Replace,
+    Split,
+    SplitStage,
+    UnicodeForm,
+    Whitespace,
+    WhitespaceSplit,
+)
+from gputok.errors import GputokWarning, UnsupportedError
 from gputok.patterns import as_split
 
 
@@ -16,7 +30,7 @@ def compile_definition(definition: Definition) -> Tables:
     """Needs the native extension."""
     reference_splits = False
     try:
-        host_stages, stages = compile_stages(definition.stages)
+        host_stages, stages = compile_stages(_effective_stages(definition))
     except TooComplexError as error:
         warnings.warn(
             f"A split pattern cannot be compiled, because {error}. The ids are exact, but "
@@ -26,7 +40,8 @@ def compile_definition(definition: Definition) -> Tables:
         )
         reference_splits, host_stages, stages = True, None, ()
     normalizer = compile_normalizers(definition.normalizers)
-    special_ids = {token.id for token in definition.added_tokens if token.special}
+    vocabulary, cuts = _compile_model(definition)
+    metaspace = next((step for step in definition.stages if isinstance(step, Metaspace)), None)
     return Tables(
         added=compile_added_tokens(definition, normalizer),
         normalizer=normalizer,
@@ -34,9 +49,47 @@ def compile_definition(definition: Definition) -> Tables:
         prefix_space=host_stages is not None,
         host_stages=host_stages or (),
         reference_splits=reference_splits,
-        stages=stages,
-        vocabulary=compile_vocabulary(definition.model, special_ids),
+        stages=stages + cuts,
+        vocabulary=vocabulary,
+        space=metaspace.replacement.encode() if metaspace else b" ",
+        prepend=metaspace.prepend if metaspace else "always",
+        space_cuts=metaspace is not None and metaspace.split,
     )
+
+
+def _compile_model(
+    definition: Definition,
+) -> tuple[Vocabulary | CharacterPairs | WordPieces | Unigrams, tuple[Stage, ...]]:
+    """The model's tables, and a stage that shortens its pieces if nothing else does."""
+    model, steps = definition.model, definition.stages
+    special_ids = {token.id for token in definition.added_tokens if token.special}
+    if isinstance(model, BytePairModel):
+        return compile_vocabulary(model, special_ids), ()
+    if steps and getattr(model, "single_precision", False):
+        raise UnsupportedError(
+            'A Unigram model that sums in float32 takes no split stages, but on device="reference".'
+        )
+    bytewise = any(isinstance(step, ByteLevel) for step in steps)
+    vocabulary, neighbours = compile_character_model(model, special_ids, bytewise=bytewise)
+    if neighbours is None or any(map(_makes_words, steps)):
+        return vocabulary, ()
+    return vocabulary, (neighbours.stage(),)
+
+
+def _makes_words(step: SplitStage) -> bool:
+    if isinstance(step, Metaspace):
+        return step.split
+    return isinstance(step, Whitespace | WhitespaceSplit | BertPreTokenizer)
+
+
+def _effective_stages(definition: Definition) -> tuple[SplitStage, ...]:
+    """Leaves out a first stage that cuts at spaces when none are left, as Gemma's does."""
+    space = Pattern(" ", "literal")
+    match definition.normalizers, definition.stages:
+        case [*_, Replace(old, new)], [Split(pattern, _, False), *later]:
+            if old == pattern == space and " " not in new:
+                return tuple(later)
+    return definition.stages
 
 
 def compile_stages(
@@ -47,7 +100,7 @@ def compile_stages(
     stages: list[Stage] = []
     bytewise = False
     for step in steps:
-        if isinstance(step, ByteLevel) and step.add_prefix_space:
+        if isinstance(step, Metaspace) or (isinstance(step, ByteLevel) and step.add_prefix_space):
             before, stages = tuple(stages), []
         if (split := as_split(step)) is not None:
             stages.append(compile_stage(split, bytewise=bytewise))

@@ -25,16 +25,18 @@ def read_added_token(entry: Field, id_: int, *, special: bool = False) -> AddedT
     )
 
 
-def renumber(tokens: Iterable[AddedToken], vocab: Mapping[str, int]) -> tuple[AddedToken, ...]:
+def renumber(
+    tokens: Iterable[AddedToken], vocab: Mapping[str, int], size: int
+) -> tuple[AddedToken, ...]:
     """The added tokens that tokenizers ends up with, which ignores the ids that a file gives them.
 
-    A token that `vocab` spells takes that id, and the others count up from the number of entries
-    in `vocab`. A token listed twice gets its later flags, but stays special.
+    A token that `vocab` spells takes that id, and the others count up from `size`, the number of
+    the model's entries. A token listed twice gets its later flags, but stays special.
     """
     ids: dict[str, int] = {}
     by_id: dict[int, AddedToken] = {}
     special = set()
-    next_id = len(vocab)
+    next_id = size
     for token in tokens:
         if not token.content:
             continue

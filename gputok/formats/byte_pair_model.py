@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from gputok.definition import BytePairModel
+from gputok.definition import BytePairModel, Model
 from gputok.formats.fields import Field, is_id
 from gputok.formats.ranks import merges_of_ranks
 from gputok.formats.spelling import spell, unspell
@@ -15,10 +15,6 @@ Merges = tuple[tuple[int, int, int], ...]
 def read_byte_pair_model(model: Field) -> BytePairModel:
     if model["dropout"].value:
         raise model["dropout"].unsupported("BPE dropout, which makes ids random")
-    for affix in ("continuing_subword_prefix", "end_of_word_suffix"):
-        if model[affix].value:
-            raise model[affix].unsupported(f"BPE with {affix}")
-
     tokens, literal_ids = read_vocabulary(model["vocab"])
     ids: dict[str, int] = model["vocab"].value
     merges = read_merges(model["merges"].of(list), ids, model["merges"].item)
@@ -42,8 +38,7 @@ def read_byte_pair_model(model: Field) -> BytePairModel:
     )
 
 
-def read_vocabulary(vocab: Field) -> tuple[tuple[bytes, ...], frozenset[int]]:
-    """The real bytes of each id, and the ids that are not spelled in byte stand-ins."""
+def checked_ids(vocab: Field) -> dict[str, int]:
     ids: dict[str, int] = vocab.of(dict)
     if not all(map(is_id, ids.values())) or len(set(ids.values())) < len(ids):
         owners: dict[int, str] = {}
@@ -51,6 +46,12 @@ def read_vocabulary(vocab: Field) -> tuple[tuple[bytes, ...], frozenset[int]]:
             owner = owners.setdefault(vocab[spelling].id(), spelling)
             if owner != spelling:
                 raise vocab[spelling].damaged(f"{reprlib.repr(owner)} has the same id")
+    return ids
+
+
+def read_vocabulary(vocab: Field) -> tuple[tuple[bytes, ...], frozenset[int]]:
+    """The real bytes of each id, and the ids that are not spelled in byte stand-ins."""
+    ids = checked_ids(vocab)
     tokens = [b""] * (max(ids.values(), default=-1) + 1)
     literal_ids = set()
     for spelling, id_ in ids.items():
@@ -63,16 +64,19 @@ def read_vocabulary(vocab: Field) -> tuple[tuple[bytes, ...], frozenset[int]]:
 
 
 def read_merges(
-    entries: Iterable[Any], ids: Mapping[str, int], place: Callable[[int], Field]
+    entries: Iterable[Any], ids: Mapping[str, int], place: Callable[[int], Field], prefix: str = ""
 ) -> Merges:
-    """Each entry is "left right" or [left, right]. `place` says where the nth one stands."""
+    """Each entry is "left right" or [left, right]. `place` says where the nth one stands.
+
+    The merged token lacks the `prefix` of its right half.
+    """
     merges = []
     for index, entry in enumerate(entries):
         if type(entry) is str and entry.startswith("#version"):
             continue
         try:
             left, right = entry.split(" ") if type(entry) is str else entry
-            merge = ids[left], ids[right], ids[left + right]
+            merge = ids[left], ids[right], ids[left + right[len(prefix) :]]
         except KeyError as error:
             missing = reprlib.repr(error.args[0])
             raise place(index).damaged(
@@ -85,8 +89,10 @@ def read_merges(
     return tuple(merges)
 
 
-def spellings_of(model: BytePairModel) -> Sequence[str | None]:
+def spellings_of(model: Model) -> Sequence[str | None]:
     """How a file spells each id, or None for an id that the model does not have."""
+    if not isinstance(model, BytePairModel):
+        return [token.decode() or None for token in model.tokens]
     return [
         token.decode() if id_ in model.literal_ids else spell(token) or None
         for id_, token in enumerate(model.tokens)

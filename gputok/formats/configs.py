@@ -1,10 +1,11 @@
 """The config files that transformers keeps beside a vocabulary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gputok.definition import Definition
+from gputok.definition import BytePairModel, Definition
 from gputok.formats.fields import Field, read_json
 from gputok.formats.files import decode_text, read_bytes
 from gputok.formats.spelling import unspell
@@ -18,6 +19,10 @@ CONFIG_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "config.json",
+)
+_SETTINGS = (
+    *("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces"),
+    *("model_input_names", "unk_token", "cls_token", "sep_token", "mask_token"),
 )
 
 
@@ -67,7 +72,13 @@ class Configs:
             eos_id=self._id_of("eos_token", definition, definition.eos_id),
             pad_id=self._id_of("pad_token", definition, definition.pad_id),
             chat_template=self.chat_template,
+            settings=read_settings(self._setting),
         )
+
+    def _setting(self, key: str) -> object:
+        found = self.named_token(key) if key.endswith("_token") else self.tokenizer[key]
+        value = None if found is None else found.value
+        return value.get("content") if isinstance(value, dict) else value
 
     def _id_of(self, key: str, definition: Definition, default: int | None) -> int | None:
         if (named := self.named_token(key)) is not None:
@@ -79,6 +90,18 @@ class Configs:
             id_ = id_[0]
         # Model configs often carry -1, or a default from another vocabulary.
         return id_ if type(id_) is int and 0 <= id_ < definition.vocab_size else default
+
+
+def read_settings(lookup: Callable[[str], object]) -> tuple[tuple[str, Any], ...]:
+    """`Definition.settings`. A value of an unexpected kind counts as not set."""
+    settings: dict[str, object] = {}
+    for key in _SETTINGS:
+        value = lookup(key)
+        if isinstance(value, list) and all(isinstance(name, str) for name in value):
+            settings[key] = tuple(value)
+        elif isinstance(value, int | str):
+            settings[key] = value
+    return tuple(settings.items())
 
 
 def content_of(token: Field) -> str:
@@ -99,7 +122,8 @@ def _find_token(content: str, definition: Definition) -> int | None:
     for token in definition.added_tokens:
         if token.content == content:
             return token.id
-    token_bytes = unspell(content) or content.encode()
+    is_spelled = isinstance(definition.model, BytePairModel)
+    token_bytes = (is_spelled and unspell(content)) or content.encode()
     tokens = definition.model.tokens
     return tokens.index(token_bytes) if token_bytes and token_bytes in tokens else None
 

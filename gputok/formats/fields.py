@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from gputok.errors import InputError, UnsupportedError
 from gputok.formats.files import decode_text, read_bytes
+from gputok.formats.scores import read_number
 
 T = TypeVar("T")
 
@@ -66,6 +67,11 @@ class Field:
             raise self.expected("text without a lone surrogate") from None
         return text
 
+    def character(self) -> str:
+        if len(self.text()) != 1:
+            raise self.expected("one character")
+        return self.text()
+
     def id(self) -> int:
         if not is_id(self.value):
             raise self.expected(f"an id from 0 to {ID_LIMIT - 1:,}")
@@ -97,10 +103,11 @@ class Field:
             raise type(error)(f"{self}: {error}") from None
 
 
-def parse_json(data: bytes, name: object) -> Field:
+def parse_json(data: bytes, name: object, number: Callable[[str], float] = read_number) -> Field:
+    """`number` reads each fraction, by default as tokenizers does."""
     text = decode_text(data, name)
     try:
-        return Field(json.loads(text), str(name))
+        return Field(json.loads(text, parse_float=number), str(name))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}); "

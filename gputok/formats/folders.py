@@ -6,11 +6,13 @@ from pathlib import Path
 
 from gputok import patterns
 from gputok.definition import Definition, Pattern
-from gputok.errors import InputError, UnsupportedError
+from gputok.errors import InputError
+from gputok.formats.bert_vocabulary import read_bert_vocabulary
 from gputok.formats.configs import Configs
 from gputok.formats.fields import Field, parse_json, read_json
 from gputok.formats.files import decode_text, read_bytes
 from gputok.formats.ranks import rank_definition, read_rank_file
+from gputok.formats.sentencepiece import read_sentencepiece
 from gputok.formats.tekken import read_tekken
 from gputok.formats.tokenizer_json import read_tokenizer_json
 from gputok.formats.vocab_merges import read_vocab_and_merges
@@ -24,6 +26,7 @@ VOCABULARY_FILES = (
 _PARTNERS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 
 _RANK_LINE = re.compile(rb"(?<!\S)[A-Za-z0-9+/]{2,}={1,2}[ \t]+\d+(?!\S)")
+_UNKNOWN_LINE = re.compile(rb"\[UNK\](?<![^\n].{5})\r?$", re.MULTILINE)
 # A protocol buffer whose first field is a message that starts with a string.
 _SENTENCEPIECE = re.compile(rb"\n.\n.{1,64}\x15", re.DOTALL)
 
@@ -58,7 +61,8 @@ def _choose_file(folder: Path) -> Path:
             return found[0]
     raise InputError(
         f"{folder} holds no tokenizer: looked for tokenizer.json, tekken.json, vocab.json with "
-        "merges.txt, tokenizer.model and *.tiktoken; name the file if it is called otherwise"
+        "merges.txt, tokenizer.model, spiece.model, *.tiktoken and vocab.txt; name the file if "
+        "it is called otherwise"
     )
 
 
@@ -69,12 +73,13 @@ def _is_json(data: bytes) -> bool:
 def _read_file(path: Path, folder: Path | None, pattern: Pattern | None) -> Definition:
     data = read_bytes(path)
     if _SENTENCEPIECE.match(data):
-        raise UnsupportedError(
-            f"{path} is a SentencePiece model, which gputok does not implement; "
-            "use the sentencepiece library for it"
-        )
+        refuse_pattern(pattern, path)
+        return read_sentencepiece(data, path, Configs.read(folder))
     if _is_json(data):
         return _read_json_file(parse_json(data, path), path, folder, pattern)
+    if _UNKNOWN_LINE.search(data) and not data.startswith(b"#version"):
+        refuse_pattern(pattern, path)
+        return read_bert_vocabulary(decode_text(data, path), path, Configs.read(folder))
     if _RANK_LINE.search(data, 0, 4096):
         if pattern is None:
             saved = path.with_name(path.name + ".json")
@@ -120,12 +125,7 @@ def _read_with_merges(
     return read_vocab_and_merges(vocab, text, merges, Configs.read(folder), pattern)
 
 
-def _unrecognised(path: Path, data: bytes) -> InputError | UnsupportedError:
-    if b"[UNK]" in data.split():
-        return UnsupportedError(
-            f"{path} is a WordPiece vocabulary, which gputok does not implement; "
-            "use the tokenizers library for it"
-        )
+def _unrecognised(path: Path, data: bytes) -> InputError:
     if not data.strip():
         problem = "is empty; get a fresh copy"
     elif data.startswith(b"version https://git-lfs"):
@@ -137,6 +137,7 @@ def _unrecognised(path: Path, data: bytes) -> InputError | UnsupportedError:
     else:
         problem = (
             f"starts with {data[:24]!r}, which fits none of tokenizer.json, tekken.json, "
-            "vocab.json and a rank file; unpack it first if it is compressed"
+            "vocab.json, vocab.txt, a SentencePiece model and a rank file; unpack it first if it "
+            "is compressed"
         )
     return InputError(f"{path} {problem}")

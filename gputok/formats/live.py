@@ -7,9 +7,10 @@ from gputok import patterns
 from gputok.definition import Definition, Pattern
 from gputok.errors import InputError, UnsupportedError
 from gputok.formats.added_tokens import with_special_tokens
-from gputok.formats.configs import default_chat_template
+from gputok.formats.configs import Configs, default_chat_template, read_settings
 from gputok.formats.fields import Field, parse_json
 from gputok.formats.ranks import model_of_ranks, rank_definition
+from gputok.formats.sentencepiece import read_sentencepiece
 from gputok.formats.tokenizer_json import read_tokenizer_json
 
 
@@ -27,16 +28,19 @@ def read_live(source: Any) -> Definition:
             eos_id=source.eos_token_id,
             pad_id=source.pad_token_id,
             chat_template=default_chat_template(Field(source.chat_template, name)),
+            settings=read_settings(lambda key: getattr(source, key, None)),
         )
     if hasattr(source, "to_str"):
         return _read_tokenizers(source, name)
+    if hasattr(source, "serialized_model_proto"):
+        return read_sentencepiece(source.serialized_model_proto(), name, Configs.read(None))
     if hasattr(source, "save_pretrained"):
         raise UnsupportedError(
             f"{name} is not backed by the tokenizers library; load its folder or Hub id instead"
         )
     raise InputError(
         f"cannot load a tokenizer from {name}; give a path, a Hub id, a tiktoken encoding's name, "
-        "or a tiktoken, tokenizers or transformers tokenizer"
+        "or a tiktoken, tokenizers, transformers or sentencepiece tokenizer"
     )
 
 
@@ -45,4 +49,5 @@ def _read_tokenizers(tokenizer: Any, name: str) -> Definition:
         text = tokenizer.to_str()
     except Exception as error:  # tokenizers raises nothing narrower
         raise UnsupportedError(f"{name} has a part written in Python ({error})") from None
-    return read_tokenizer_json(parse_json(text.encode(), name), keep_ids=True)
+    # These are the floats that the object holds, so they are read exactly.
+    return read_tokenizer_json(parse_json(text.encode(), name, float), keep_ids=True)

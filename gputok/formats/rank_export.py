@@ -14,6 +14,8 @@ ARGUMENTS_VERSION = 1
 
 def write_rank_file(definition: Definition) -> tuple[bytes, dict[str, Any]]:
     """The file, and the arguments of `tiktoken.Encoding` that it has no room for."""
+    if not isinstance(definition.model, BytePairModel):
+        raise _unfaithful("tiktoken has only byte-level BPE")
     if definition.normalizers:
         raise _unfaithful("tiktoken does not normalize text")
     for token in definition.added_tokens:

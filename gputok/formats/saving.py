@@ -9,16 +9,17 @@ from gputok.formats.configs import CHAT_TEMPLATE, TOKENIZER_CONFIG, write_tokeni
 from gputok.formats.fields import json_bytes
 from gputok.formats.files import write_files
 from gputok.formats.rank_export import write_rank_file
+from gputok.formats.sentencepiece import write_sentencepiece
 from gputok.formats.tokenizer_json import write_tokenizer_json
 
 # These would silently become folders, though the caller surely meant a file.
-_OTHER_FILE_SUFFIXES = (".model", ".txt", ".bpe", ".pkl", ".pickle", ".jsonl", ".gz")
+_OTHER_FILE_SUFFIXES = (".txt", ".bpe", ".pkl", ".pickle", ".jsonl", ".gz")
 
 
 def write(definition: Definition, path: str | os.PathLike[str]) -> None:
-    """Writes X.json, X.tiktoken, or else a folder for transformers. A refusal writes nothing."""
+    """Writes X.json, X.tiktoken, X.model or a folder for transformers, or nothing at all."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InputError(f"cannot save to {path!r}; give X.json, X.tiktoken or a folder")
+        raise InputError(f"cannot save to {path!r}; give X.json, X.tiktoken, X.model or a folder")
     target = Path(os.path.expanduser(path))
     suffix = "" if target.is_dir() else target.suffix.lower()
     if suffix == ".json":
@@ -26,8 +27,10 @@ def write(definition: Definition, path: str | os.PathLike[str]) -> None:
     elif suffix == ".tiktoken":
         ranks, arguments = write_rank_file(definition)
         write_files({target.with_name(target.name + ".json"): json_bytes(arguments), target: ranks})
+    elif suffix == ".model":
+        write_files({target: write_sentencepiece(definition)})
     elif suffix in _OTHER_FILE_SUFFIXES or target.is_file():
-        raise InputError(f"cannot save to {target}; give X.json, X.tiktoken or a folder")
+        raise InputError(f"cannot save to {target}; give X.json, X.tiktoken, X.model or a folder")
     else:
         write_files(_folder_files(definition, target))
 

@@ -52,7 +52,7 @@ def _pack(value: Any, arrays: list[bytes]) -> Any:
         packed = {
             field.name: _pack(getattr(value, field.name), arrays)
             for field in fields
-            if getattr(value, field.name) != field.default
+            if field.compare and getattr(value, field.name) != field.default
         }
         return {type(value).__name__: packed}
     if isinstance(value, frozenset):

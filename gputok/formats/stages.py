@@ -1,10 +1,22 @@
 """The pre_tokenizer of tokenizer.json."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, assert_never
+from typing import Any, Literal, assert_never
 
 from gputok import patterns
-from gputok.definition import Behavior, ByteLevel, Digits, Pattern, Punctuation, Split, SplitStage
+from gputok.definition import (
+    Behavior,
+    BertPreTokenizer,
+    ByteLevel,
+    Digits,
+    Metaspace,
+    Pattern,
+    Punctuation,
+    Split,
+    SplitStage,
+    Whitespace,
+    WhitespaceSplit,
+)
 from gputok.formats.fields import Field
 
 _BEHAVIORS: dict[str, Behavior] = {
@@ -15,6 +27,11 @@ _BEHAVIORS: dict[str, Behavior] = {
     "Contiguous": "contiguous",
 }
 _BEHAVIOR_NAMES = {behavior: name for name, behavior in _BEHAVIORS.items()}
+_SCHEMES: dict[str, Literal["always", "first", "never"]] = {
+    "always": "always",
+    "first": "first",
+    "never": "never",
+}
 
 
 def flatten(component: Field, members: str) -> list[Field]:
@@ -33,8 +50,8 @@ def read_stages(pre_tokenizer: Field) -> tuple[SplitStage, ...]:
         if reader is None:
             raise step.unsupported(f"the pre-tokenizer {step['type'].value!r}")
         stages.append(reader(step))
-    if sum(isinstance(stage, ByteLevel) for stage in stages) > 1:
-        raise pre_tokenizer.unsupported("more than one ByteLevel pre-tokenizer")
+    if sum(isinstance(stage, ByteLevel | Metaspace) for stage in stages) > 1:
+        raise pre_tokenizer.unsupported("more than one ByteLevel or Metaspace pre-tokenizer")
     return tuple(stages)
 
 
@@ -62,20 +79,49 @@ def _read_byte_level(step: Field) -> ByteLevel:
     )
 
 
+def read_metaspace(step: Field) -> Metaspace:
+    scheme = step["prepend_scheme"]
+    prepend = "always" if scheme.value is None else scheme.choice(_SCHEMES)
+    return Metaspace(
+        step["replacement"].character(),
+        prepend if step["add_prefix_space"].of(bool, True) else "never",  # the older setting
+        step["split"].of(bool, True),
+    )
+
+
+def _read_fixed_length(step: Field) -> Split:
+    if (length := step["length"].of(int, 5)) < 1:
+        raise step["length"].expected("a length of at least 1")
+    pattern = Pattern(rf"[\s\S]{{1,{length}}}", "tokenizers")
+    with step["length"].blamed():
+        patterns.check(pattern)
+    return Split(pattern)
+
+
 _READERS: dict[str, Callable[[Field], SplitStage]] = {
     "Split": _read_split,
     "Digits": lambda step: Digits(step["individual_digits"].of(bool)),
     "Punctuation": _read_punctuation,
     "ByteLevel": _read_byte_level,
+    "Metaspace": read_metaspace,
+    "Whitespace": lambda _: Whitespace(),
+    "WhitespaceSplit": lambda _: WhitespaceSplit(),
+    "BertPreTokenizer": lambda _: BertPreTokenizer(),
+    "CharDelimiterSplit": lambda step: Split(
+        Pattern(step["delimiter"].character(), "literal"), "removed"
+    ),
+    "FixedLength": _read_fixed_length,
 }
 
 
-def write_stages(stages: Sequence[SplitStage]) -> dict[str, Any]:
-    steps = [_write_stage(stage) for stage in stages]
-    return steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
+def write_stages(stages: Sequence[SplitStage]) -> dict[str, Any] | None:
+    steps = [write_stage(stage) for stage in stages]
+    if len(steps) > 1:
+        return {"type": "Sequence", "pretokenizers": steps}
+    return steps[0] if steps else None
 
 
-def _write_stage(stage: SplitStage) -> dict[str, Any]:
+def write_stage(stage: SplitStage) -> dict[str, Any]:
     match stage:
         case Split(pattern, behavior, invert):
             if pattern.dialect == "literal":
@@ -95,4 +141,13 @@ def _write_stage(stage: SplitStage) -> dict[str, Any]:
                 "trim_offsets": stage.trim_offsets,
                 "use_regex": stage.use_regex,
             }
+        case Metaspace(replacement, prepend, split):
+            return {
+                "type": "Metaspace",
+                "replacement": replacement,
+                "prepend_scheme": prepend,
+                "split": split,
+            }
+        case Whitespace() | WhitespaceSplit() | BertPreTokenizer():
+            return {"type": type(stage).__name__}
     assert_never(stage)

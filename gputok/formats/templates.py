@@ -29,7 +29,7 @@ def read_template(post_processor: Field) -> Template:
         elif kind == "RobertaProcessing":
             read = roberta_template(_named_id(step["cls"]), _named_id(step["sep"]))
         elif kind == "BertProcessing":
-            read = _bert_template(_named_id(step["cls"]), _named_id(step["sep"]))
+            read = bert_template(_named_id(step["cls"]), _named_id(step["sep"]))
         else:
             raise step.unsupported(f"the post-processor {kind!r}")
         if has_items:
@@ -43,7 +43,7 @@ def roberta_template(start_id: int, end_id: int) -> Template:
     return Template((start, _A, end), (start, _A, end, end, _B, end), trim_offsets=True)
 
 
-def _bert_template(start_id: int, end_id: int) -> Template:
+def bert_template(start_id: int, end_id: int) -> Template:
     single = TemplateItem((start_id,)), _A, TemplateItem((end_id,))
     return Template(single, (*single, TemplateItem("B", 1), TemplateItem((end_id,), 1)))
 

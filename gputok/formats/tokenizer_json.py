@@ -3,17 +3,41 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gputok.definition import AddedToken, ByteDecoder, ByteLevel, Decoder, Definition, Model
+from gputok.definition import (
+    AddedToken,
+    BertNormalizer,
+    ByteDecoder,
+    ByteLevel,
+    BytePairModel,
+    Decoder,
+    Definition,
+    Metaspace,
+    Model,
+    Nmt,
+    Normalizer,
+    Replace,
+    SplitStage,
+    Strip,
+    StripAccents,
+    UnigramModel,
+)
 from gputok.errors import UnsupportedError
+from gputok.formats import character_models
 from gputok.formats.added_tokens import read_added_token, renumber
 from gputok.formats.byte_pair_model import read_byte_pair_model, write_byte_pair_model
+from gputok.formats.decoders import read_decoders, write_decoders
 from gputok.formats.fields import Field
 from gputok.formats.normalizers import read_normalizers, write_normalizers
 from gputok.formats.spelling import unspell
 from gputok.formats.stages import flatten, read_stages, write_stages
 from gputok.formats.templates import read_template, write_template
 
-_MODEL_READERS: dict[str, Callable[[Field], Model]] = {"BPE": read_byte_pair_model}
+_MODEL_READERS: dict[str, Callable[[Field], Model]] = {
+    "BPE": character_models.read_character_pair_model,
+    "WordPiece": character_models.read_word_piece_model,
+    "WordLevel": character_models.read_word_level_model,
+    "Unigram": character_models.read_unigram_model,
+}
 
 
 def read_tokenizer_json(root: Field, *, keep_ids: bool = False) -> Definition:
@@ -25,18 +49,19 @@ def read_tokenizer_json(root: Field, *, keep_ids: bool = False) -> Definition:
         raise root["model"].unsupported(f"the model {kind!r}")
     normalizers = read_normalizers(root["normalizer"].value, str(root["normalizer"]))
     stages = read_stages(root["pre_tokenizer"])
-    if not any(isinstance(stage, ByteLevel) for stage in stages):
-        raise root["pre_tokenizer"].unsupported("BPE over characters, without ByteLevel")
-    model = _MODEL_READERS[kind](root["model"])
+    _check_first_prefix(normalizers, stages, root["pre_tokenizer"])
+    model = _read_model(root["model"], kind, any(isinstance(s, ByteLevel) for s in stages))
     entries = [] if root["added_tokens"].value is None else root["added_tokens"].items()
     added = tuple(read_added_token(entry, entry["id"].id()) for entry in entries)
     definition = Definition(
         model,
         stages,
-        added if keep_ids else renumber(added, root["model"]["vocab"].value),
+        added if keep_ids else renumber(added, *_numbering(model, root["model"]["vocab"].value)),
         normalizers,
         read_template(root["post_processor"]),
-        _read_decoders(root["decoder"]),
+        (_read_byte_decoder if isinstance(model, BytePairModel) else read_decoders)(
+            root["decoder"]
+        ),
     )
     fixed = [item.content for item in definition.template.single if isinstance(item.content, tuple)]
     if (largest := max(sum(fixed, ()), default=-1)) >= definition.vocab_size:
@@ -55,7 +80,41 @@ def _model_type(model: Field) -> str:
     return "WordLevel" if model.value.keys() == {"vocab", "unk_token"} else "BPE"
 
 
-def _read_decoders(decoder: Field) -> tuple[Decoder, ...]:
+def _read_model(model: Field, kind: str, byte_level: bool) -> Model:
+    has_affix = model["continuing_subword_prefix"].value or model["end_of_word_suffix"].value
+    if byte_level and kind == "BPE" and not has_affix:
+        return read_byte_pair_model(model)
+    if byte_level and model["byte_fallback"].value:
+        raise model["byte_fallback"].unsupported("byte_fallback in a byte-level model")
+    return _MODEL_READERS[kind](model)
+
+
+def _numbering(model: Model, vocab: Any) -> tuple[Mapping[str, int], int]:
+    """The id of each spelling, and the number of entries in the file's `vocab`."""
+    is_list = isinstance(model, UnigramModel)
+    return character_models.ids_by_spelling(model) if is_list else vocab, len(vocab)
+
+
+def _check_first_prefix(
+    normalizers: tuple[Normalizer, ...], stages: tuple[SplitStage, ...], place: Field
+) -> None:
+    """tokenizers takes "first" to mean the offset 0 before normalizing, which we do not track."""
+
+    def moves_the_start(step: Normalizer, replacement: str) -> bool:
+        if not isinstance(step, Replace):
+            removes = isinstance(step, BertNormalizer | StripAccents | Nmt)
+            return removes or (isinstance(step, Strip) and step.left)
+        is_single = step.pattern.dialect == "literal" and len(step.pattern.source) == 1
+        return not step.content or not (is_single or step.content[0] in (" ", replacement))
+
+    for number, stage in enumerate(stages):
+        if not isinstance(stage, Metaspace) or stage.prepend != "first":
+            continue
+        if any(number or moves_the_start(step, stage.replacement) for step in normalizers):
+            raise place.unsupported('prepend_scheme "first" after steps that can move the start')
+
+
+def _read_byte_decoder(decoder: Field) -> tuple[Decoder, ...]:
     for step in flatten(decoder, "decoders"):
         if step["type"].value != "ByteLevel":
             raise step.unsupported(f"the decoder {step['type'].value!r}")
@@ -64,23 +123,40 @@ def _read_decoders(decoder: Field) -> tuple[Decoder, ...]:
 
 
 def write_tokenizer_json(definition: Definition) -> dict[str, Any]:
-    stages = definition.stages
-    if not any(isinstance(stage, ByteLevel) for stage in stages):
-        stages = (*stages, ByteLevel(use_regex=False))
-    model = write_byte_pair_model(definition.model)
+    stages, normalizer = definition.stages, write_normalizers(definition.normalizers)
+    if isinstance(definition.model, BytePairModel):
+        model = write_byte_pair_model(definition.model)
+        if not any(isinstance(stage, ByteLevel) for stage in stages):
+            stages = (*stages, ByteLevel(use_regex=False))
+    else:
+        model = character_models.write_character_model(definition.model)
     added = tuple(sorted(definition.added_tokens, key=lambda token: token.id))
-    if renumber(added, model["vocab"]) != added:
-        model["vocab"] = _pin_ids(added, model["vocab"], model["ignore_merges"])
-    names = {id_: name for name, id_ in model["vocab"].items()} | {t.id: t.content for t in added}
+    vocab, size = _numbering(definition.model, model["vocab"])
+    if renumber(added, vocab, size) != added:
+        if isinstance(definition.model, UnigramModel):
+            raise UnsupportedError(
+                "tokenizer.json numbers a Unigram model's added tokens one after another, and "
+                "these leave a gap; give them the next free ids, or pickle the tokenizer instead"
+            )
+        vocab = model["vocab"] = _pin_ids(added, vocab, model.get("ignore_merges", True))
+    for token in added:
+        if token.verbatim and any(
+            getattr(s, "add_dummy_prefix", 0) for s in definition.normalizers
+        ):
+            raise UnsupportedError(
+                f"tokenizer.json cannot hold the user-defined symbol {token.content!r}, "
+                "which it would seek only after a space; save the tokenizer as X.model instead"
+            )
+    names = {id_: name for name, id_ in vocab.items()} | {t.id: t.content for t in added}
     return {
         "version": "1.0",
         "truncation": None,
         "padding": None,
         "added_tokens": [{"id": token.id, **write_added_token(token)} for token in added],
-        "normalizer": write_normalizers(definition.normalizers),
+        "normalizer": normalizer,
         "pre_tokenizer": write_stages(stages),
         "post_processor": write_template(definition.template, names),
-        "decoder": write_stages([ByteLevel(add_prefix_space=True)]),
+        "decoder": write_decoders(definition.decoders),
         "model": model,
     }
 

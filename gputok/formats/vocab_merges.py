@@ -90,7 +90,13 @@ def read_vocab_and_merges(
     stages: tuple[SplitStage, ...] = (ByteLevel(prefix_space, use_regex=pattern is None),)
     if pattern is not None:
         stages = (Split(pattern), *stages)
-    added = _added_tokens(configs, family, vocab.value, len(model.tokens))
+    added = configured_tokens(
+        configs,
+        family.special_tokens,
+        vocab.value,
+        len(model.tokens),
+        mask_takes_space=family is _ROBERTA,
+    )
     definition = configs.apply(Definition(model, stages, added, family.normalizers))
     return replace(definition, template=_template(configs, family, definition))
 
@@ -113,9 +119,15 @@ def _family(configs: Configs, *, has_pattern: bool) -> _Family:
     return _FAMILIES.get(key, _GPT2)
 
 
-def _added_tokens(
-    configs: Configs, family: _Family, vocab: Mapping[str, int], model_size: int
+def configured_tokens(
+    configs: Configs,
+    special_tokens: tuple[str, ...],
+    vocab: Mapping[str, int],
+    model_size: int,
+    *,
+    mask_takes_space: bool = False,
 ) -> tuple[AddedToken, ...]:
+    """The added tokens that the config files name, and those of `special_tokens` in `vocab`."""
     added: dict[str, AddedToken] = {}
     decoder = configs.tokenizer["added_tokens_decoder"]
     for key in decoder.of(dict, {}):
@@ -134,7 +146,7 @@ def _added_tokens(
         if more is not None and isinstance(more.value, list):
             named += more.items()
     entries = [entry for entry in named if entry is not None and entry.value is not None]
-    entries += [Field(content, "") for content in family.special_tokens if content in vocab]
+    entries += [Field(content, "") for content in special_tokens if content in vocab]
     next_id = max([model_size, *(token.id + 1 for token in added.values())])
     for entry in entries:
         content = content_of(entry)
@@ -147,7 +159,7 @@ def _added_tokens(
         if isinstance(entry.value, dict):
             added[content] = replace(read_added_token(entry, id_, special=True), special=True)
         else:
-            takes_space = family is _ROBERTA and content == "<mask>"
+            takes_space = mask_takes_space and content == "<mask>"
             added[content] = AddedToken(id_, content, special=True, lstrip=takes_space)
     return tuple(sorted((t for t in added.values() if t.content), key=lambda token: token.id))
 

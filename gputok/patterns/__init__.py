@@ -2,7 +2,16 @@
 
 from gputok.patterns.dialects import check
 from gputok.patterns.engine import find_spans
-from gputok.patterns.published import BYTE_STAND_INS, NAMED_PATTERNS, as_split
+from gputok.patterns.published import BYTE_STAND_INS, NAMED_PATTERNS, as_split, spell, unspell
 from gputok.patterns.writer import translate
 
-__all__ = ["BYTE_STAND_INS", "NAMED_PATTERNS", "as_split", "check", "find_spans", "translate"]
+__all__ = [
+    "BYTE_STAND_INS",
+    "NAMED_PATTERNS",
+    "as_split",
+    "check",
+    "find_spans",
+    "spell",
+    "translate",
+    "unspell",
+]

@@ -1,9 +1,21 @@
 """Published patterns, and the fixed split stages as patterns."""
 
+import codecs
 from functools import cache
 
 from gputok import unicode
-from gputok.definition import ByteLevel, Digits, Pattern, Punctuation, Split, SplitStage
+from gputok.definition import (
+    BertPreTokenizer,
+    ByteLevel,
+    Digits,
+    Metaspace,
+    Pattern,
+    Punctuation,
+    Split,
+    SplitStage,
+    Whitespace,
+    WhitespaceSplit,
+)
 from gputok.patterns.writer import written_set
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -36,12 +48,27 @@ def _byte_stand_ins() -> str:
 
 
 BYTE_STAND_INS = _byte_stand_ins()  # GPT-2's printable character for each byte
+_BYTE_OF = {ord(stand_in): byte for byte, stand_in in enumerate(BYTE_STAND_INS)}
+
+
+def spell(token: bytes) -> str:
+    """b" a" is spelled "Ġa"."""
+    return token.decode("latin-1").translate(BYTE_STAND_INS)
+
+
+def unspell(spelling: str) -> bytes | None:
+    """The bytes spelled, or None if some character stands for no byte."""
+    try:
+        return codecs.charmap_encode(spelling, "strict", _BYTE_OF)[0]
+    except UnicodeEncodeError:
+        return None
 
 
 def as_split(stage: SplitStage) -> Split | None:
     """The Split that cuts as `stage` does, or None if it cuts nothing.
 
     For ByteLevel this is only its pattern, which sees the text before it is turned into bytes.
+    For Metaspace it sees the rewritten text.
     """
     match stage:
         case Split():
@@ -52,6 +79,16 @@ def as_split(stage: SplitStage) -> Split | None:
             return Split(_one_of(unicode.PUNCTUATION), behavior)
         case ByteLevel():
             return Split(Pattern(NAMED_PATTERNS["gpt2"], "tokenizers")) if stage.use_regex else None
+        case Metaspace(replacement, _, split):
+            return Split(Pattern(replacement, "literal"), "merged_with_next") if split else None
+        case Whitespace():
+            return Split(Pattern(r"\w+|[^\w\s]+", "tiktoken"), "removed", invert=True)
+        case WhitespaceSplit():
+            return Split(Pattern(r"\s+", "tokenizers"), "removed")
+        case BertPreTokenizer():
+            signs = _one_of(unicode.PUNCTUATION).source
+            words = Pattern(rf"{signs}|[^\s{signs[1:-1]}]+", "tokenizers")
+            return Split(words, "removed", invert=True)
 
 
 @cache

@@ -1,15 +1,30 @@
 """The steps of a Definition, one after another."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
-from gputok.definition import Definition, EncodeOptions
+from gputok.definition import (
+    ByteLevel,
+    BytePairModel,
+    CharacterModel,
+    CharacterPairModel,
+    Definition,
+    EncodeOptions,
+    UnigramModel,
+    WordLevelModel,
+    WordPieceModel,
+)
 from gputok.errors import InputError
 from gputok.lazy import lazy
+from gputok.patterns import spell
+from gputok.reference import decoders
 from gputok.reference.added_tokens import AddedTokenFinder
 from gputok.reference.byte_pairs import BytePairEncoder
+from gputok.reference.character_pairs import CharacterPairEncoder
 from gputok.reference.normalizers import normalize
 from gputok.reference.splitting import split_into_pieces
+from gputok.reference.unigrams import UnigramEncoder
+from gputok.reference.word_pieces import WordLevelEncoder, WordPieceEncoder
 
 # Words repeat, so remembering the short pieces last seen saves most of the merging.
 REMEMBERED_PIECES = 1 << 15
@@ -39,15 +54,15 @@ class Reference:
     def segments(self, text: str, options: EncodeOptions) -> list[int | bytes]:
         """A text as pieces and added tokens, the latter by their place in `added_tokens`."""
         segments: list[int | bytes] = []
-        for found in self._cut_and_normalize(text, options.allowed_special):
+        for place, found in enumerate(self._cut_and_normalize(text, options.allowed_special)):
             if isinstance(found, int):
                 segments.append(found)
             else:
-                segments += split_into_pieces(found, self._definition.stages)
+                segments += split_into_pieces(found, self._definition.stages, place == 0)
         return segments
 
     def encode_piece(self, piece: bytes) -> list[int]:
-        return self._model.encode(piece)
+        return self._model(piece)
 
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
         tokens = []
@@ -58,7 +73,9 @@ class Reference:
                     "check that these ids came from this tokenizer"
                 )
             tokens.append(self._token_bytes[id_])
-        return b"".join(tokens)
+        if isinstance(self._definition.model, BytePairModel):
+            return b"".join(tokens)
+        return decoders.decode(tokens, self._definition.decoders)
 
     def _cut_and_normalize(self, text: str, allowed: frozenset[int]) -> Iterator[int | str]:
         absent = frozenset() if self._definition.specials_hide else self._special_ids - allowed
@@ -76,13 +93,19 @@ class Reference:
         for number, token in enumerate(tokens):
             if token.normalized != normalized or (token.special and token.id in absent):
                 continue
-            if sought := normalize(normalizers, token.content):
+            if sought := normalize(() if token.verbatim else normalizers, token.content):
                 numbers.setdefault(sought, number)
         return AddedTokenFinder(tokens, numbers)
 
     @lazy
-    def _model(self) -> BytePairEncoder:
-        return BytePairEncoder(self._definition.model, self._special_ids)
+    def _model(self) -> Callable[[bytes], list[int]]:
+        model = self._definition.model
+        if isinstance(model, BytePairModel):
+            return BytePairEncoder(model, self._special_ids).encode
+        encode = _character_encoder(model, self._special_ids)
+        if any(isinstance(stage, ByteLevel) for stage in self._definition.stages):
+            return lambda piece: encode(spell(piece))
+        return lambda piece: encode(piece.decode())
 
     @lazy
     def _token_bytes(self) -> dict[int, bytes]:
@@ -92,4 +115,18 @@ class Reference:
             for id_, token in enumerate(model.tokens)
             if token or id_ in model.literal_ids
         }
-        return of_model | {t.id: t.content.encode() for t in self._definition.added_tokens}
+        return of_model | decoders.added_spellings(self._definition)
+
+
+def _character_encoder(
+    model: CharacterModel, special_ids: frozenset[int]
+) -> Callable[[str], list[int]]:
+    match model:
+        case CharacterPairModel():
+            return CharacterPairEncoder(model, special_ids).encode
+        case WordPieceModel():
+            return WordPieceEncoder(model, special_ids).encode
+        case WordLevelModel():
+            return WordLevelEncoder(model, special_ids).encode
+        case UnigramModel():
+            return UnigramEncoder(model, special_ids).encode

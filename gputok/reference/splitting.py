@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gputok import patterns
-from gputok.definition import ByteLevel, Split, SplitStage
+from gputok.definition import ByteLevel, Metaspace, Split, SplitStage
 
 _TO_STAND_INS = dict(enumerate(patterns.BYTE_STAND_INS))
 _FROM_STAND_INS = {ord(stand_in): byte for byte, stand_in in _TO_STAND_INS.items()}
@@ -18,6 +18,10 @@ def split(text: str, stage: Split) -> list[str]:
     merged_with_next      a  -  -b
     contiguous            a  --  b
     """
+    return [text[start:stop] for start, stop in _spans(text, stage)]
+
+
+def _spans(text: str, stage: Split) -> list[tuple[int, int]]:
     kept: list[list[int]] = []
     previous = False
     for start, stop, is_match in patterns.find_spans(stage.pattern, text):
@@ -36,17 +40,31 @@ def split(text: str, stage: Split) -> list[str]:
         elif not (current and stage.behavior == "removed"):
             kept.append([start, stop])
         previous = current
-    return [text[start:stop] for start, stop in kept if start < stop]
+    return [(start, stop) for start, stop in kept if start < stop]
 
 
-def split_into_pieces(text: str, stages: Sequence[SplitStage]) -> list[bytes]:
-    """Runs every stage on a text that is not empty, and gives the real bytes of each piece."""
+def _mark_spaces(piece: str, stage: Metaspace, is_first: bool) -> str:
+    piece = piece.replace(" ", stage.replacement)
+    wanted = stage.prepend == "always" or (stage.prepend == "first" and is_first)
+    return stage.replacement + piece.removeprefix(stage.replacement) if wanted else piece
+
+
+def split_into_pieces(text: str, stages: Sequence[SplitStage], opens: bool = True) -> list[bytes]:
+    """Runs every stage on a text that is not empty, and gives the real bytes of each piece.
+
+    `opens` says that the text starts its document.
+    """
+    opens &= any(isinstance(stage, Metaspace) for stage in stages)
     pieces = [text]
     in_stand_ins = False
     for stage in stages:
         if isinstance(stage, ByteLevel) and stage.add_prefix_space:
             pieces = [piece if piece.startswith(" ") else " " + piece for piece in pieces]
+        if isinstance(stage, Metaspace):
+            pieces = [_mark_spaces(p, stage, opens and not at) for at, p in enumerate(pieces)]
+            opens = False
         if cuts := patterns.as_split(stage):
+            opens = opens and any(start == 0 for start, _ in _spans(pieces[0], cuts))
             pieces = [smaller for piece in pieces for smaller in split(piece, cuts)]
         if isinstance(stage, ByteLevel):
             pieces = [piece.encode().decode("latin-1").translate(_TO_STAND_INS) for piece in pieces]

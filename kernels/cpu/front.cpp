@@ -1,5 +1,7 @@
 #include "cpu/front.h"
 
+#include <bit>
+
 namespace gputok {
 namespace {
 
@@ -14,6 +16,25 @@ size_t character_start(Document document, size_t at) {
     return static_cast<const u32*>(document.data)[i];
   };
   return at - (unit(at - 1) >> 10 == 0xD800 >> 10 && unit(at) >> 10 == 0xDC00 >> 10);
+}
+
+// Copies text with each space written as the first `size` bytes of `mark`. Both sides have slack.
+u8* write_spaces(const u8* from, const u8* end, u32 mark, u32 size, u8* to) {
+  constexpr u64 kOnes = 0x0101010101010101;
+  while (from < end) {
+    u64 word;
+    std::memcpy(&word, from, 8);
+    std::memcpy(to, from, 8);
+    word ^= ' ' * kOnes;
+    // Only the lowest of these bits is sure to be a space's.
+    const size_t before = std::countr_zero((word - kOnes) & ~word & 0x80 * kOnes) / 8;
+    const size_t plain = std::min<size_t>(before, end - from);
+    from += plain, to += plain;
+    const bool at_space = plain < 8 && from < end;
+    std::memcpy(to, &mark, 4);
+    from += at_space, to += at_space * size;
+  }
+  return to;
 }
 
 }  // namespace
@@ -46,17 +67,35 @@ void Front::find_tokens(Document document, Arrival arrival, const Options& optio
 }
 
 void Front::add_spaces(Prepared& out, FrontScratch& scratch) const {
+  // Locals, since a store of bytes could change any member for all that the compiler knows.
+  const Spacing space = spacing;
+  u32 mark = 0, mask = 0;
+  std::memcpy(&mark, space.bytes, space.size);
+  std::memset(&mask, 0xFF, space.size);
+  const bool needs_escapes = !space.cuts || space.prepend != Spacing::kAlways;
   bool after_text = false;
   host_splitter.split(scratch.unspaced, scratch.split, [&](const u32* starts, u32 count) {
+    const u8* const text = scratch.unspaced.text.data();
+    u8* to = out.text.room(size_t(space.size) * (starts[count] - starts[0]) + 5 * count);
     for (u32 i = 0; i < count; ++i) {
-      const Text piece(&scratch.unspaced.text[starts[i]], starts[i + 1] - starts[i]);
-      if (piece[0] == kTokenEscape)
-        out.append_token(escaped_token(piece.data())), after_text = false;
-      if (is_escape(piece[0])) continue;
-      if (std::exchange(after_text, true)) out.append_escape(kCutEscape);
-      if (piece[0] != ' ') out.text.push_back(' ');
-      out.append(piece);
+      const u8 *from = text + starts[i], *const end = text + starts[i + 1];
+      if (*from == kTokenEscape) {
+        out.text.end_at(to), out.append_token(escaped_token(from)), to = out.text.end();
+        after_text = false;
+      }
+      if (is_escape(*from)) continue;
+      if (std::exchange(after_text, true) && needs_escapes) {
+        out.text.end_at(to), out.append_escape(kCutEscape), to = out.text.end();
+      }
+      u32 first;
+      std::memcpy(&first, from, 4);
+      const bool wanted =
+          space.prepend == Spacing::kAlways || (space.prepend == Spacing::kFirst && from == text);
+      std::memcpy(to, &mark, 4);
+      if (wanted && *from != ' ' && (first & mask) != mark) to += space.size;
+      to = write_spaces(from, end, mark, space.size, to);
     }
+    out.text.end_at(to);
   });
 }
 

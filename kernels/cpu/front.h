@@ -31,6 +31,16 @@ struct FrontScratch {
   SplitScratch split;
 };
 
+// How the host writes spaces, and which pieces get one more: see Tables.prefix_space.
+struct Spacing {
+  enum Prepend { kAlways, kFirst, kNever };
+
+  u8 bytes[4];
+  u32 size;
+  Prepend prepend;
+  bool cuts;  // the splitter cuts before each, so a piece that starts with one needs no escape
+};
+
 struct Front {
   const Loops& loops;
   AddedFinder raw, normalized;
@@ -40,6 +50,7 @@ struct Front {
   const Normalizer* normalizer;
   bool normalizer_is_local;
   bool prefix_space;
+  Spacing spacing;
   Splitter host_splitter, splitter;
 
   // Appends the document as `splitter` needs it: with every added token found.

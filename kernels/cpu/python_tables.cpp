@@ -1,6 +1,7 @@
 #include "cpu/python_tables.h"
 
 #include "cpu/byte_pair_model.h"
+#include "cpu/models/python_models.h"
 
 namespace gputok {
 namespace {
@@ -35,6 +36,20 @@ Splitter read_stages(nb::handle stages, const Loops& loops) {
   return splitter;
 }
 
+Spacing read_spacing(nb::handle tables) {
+  const auto space = nb::cast<nb::bytes>(tables.attr("space"));
+  const auto prepends = [&](const char* name) {
+    return tables.attr("prepend").equal(nb::str(name));
+  };
+  Spacing spacing{{},
+                  u32(std::min<size_t>(space.size(), 4)),
+                  Spacing::kAlways,
+                  nb::cast<bool>(tables.attr("space_cuts"))};
+  std::memcpy(spacing.bytes, space.data(), spacing.size);
+  if (!prepends("always")) spacing.prepend = prepends("first") ? Spacing::kFirst : Spacing::kNever;
+  return spacing;
+}
+
 }  // namespace
 
 Front read_front(nb::handle tables, const Loops& loops) {
@@ -50,11 +65,13 @@ Front read_front(nb::handle tables, const Loops& loops) {
       normalizer.is_none() ? nullptr : nb::cast<const Normalizer*>(normalizer),
       nb::cast<bool>(tables.attr("normalizer_is_local")),
       nb::cast<bool>(tables.attr("prefix_space")),
+      read_spacing(tables),
       read_stages(tables.attr("host_stages"), loops),
       read_stages(tables.attr("stages"), loops)};
 }
 
 std::unique_ptr<Model> read_model(nb::handle vocabulary, const Loops& loops) {
+  if (nb::hasattr(vocabulary, "trie")) return read_character_model(vocabulary);
   const Array<u32> pieces = field<u32>(vocabulary, "pieces");
   const Array<u32> long_pieces = field<u32>(vocabulary, "long_pieces");
   return std::make_unique<BytePairModel>(

@@ -1,0 +1,79 @@
+"""The decoder of tokenizer.json, for the models over characters."""
+
+from collections.abc import Sequence
+from typing import Any, assert_never
+
+from gputok.definition import (
+    ByteDecoder,
+    ByteFallbackDecoder,
+    ByteLevel,
+    Decoder,
+    FuseDecoder,
+    Metaspace,
+    MetaspaceDecoder,
+    ReplaceDecoder,
+    StripDecoder,
+    SuffixDecoder,
+    WordPieceDecoder,
+)
+from gputok.formats.fields import Field
+from gputok.formats.stages import flatten, read_metaspace, write_stage
+
+
+def read_decoders(decoder: Field) -> tuple[Decoder, ...]:
+    steps = tuple(map(_read_step, flatten(decoder, "decoders")))
+    # No decoder joins with spaces, and an empty sequence of them with nothing.
+    return steps if steps or decoder.value is None else (FuseDecoder(),)
+
+
+def _read_step(step: Field) -> Decoder:
+    match step["type"].value:
+        case "ByteLevel":
+            return ByteDecoder()
+        case "ByteFallback":
+            return ByteFallbackDecoder()
+        case "Fuse":
+            return FuseDecoder()
+        case "Replace":
+            if not step["pattern"]["String"].value:
+                raise step["pattern"].unsupported("a Replace decoder without a plain string")
+            return ReplaceDecoder(step["pattern"]["String"].text(), step["content"].text())
+        case "Strip":
+            character = step["content"].character()
+            return StripDecoder(character, step["start"].of(int), step["stop"].of(int))
+        case "Metaspace":
+            stage = read_metaspace(step)
+            return MetaspaceDecoder(stage.replacement, stage.prepend != "never")
+        case "WordPiece":
+            return WordPieceDecoder(step["prefix"].text(), step["cleanup"].of(bool))
+        case "BPEDecoder":
+            return SuffixDecoder(step["suffix"].text())
+    raise step.unsupported(f"the decoder {step['type'].value!r}")
+
+
+def write_decoders(decoders: Sequence[Decoder]) -> dict[str, Any] | None:
+    steps = [_write_step(step) for step in decoders]
+    if len(steps) > 1:
+        return {"type": "Sequence", "decoders": steps}
+    return steps[0] if steps else None
+
+
+def _write_step(step: Decoder) -> dict[str, Any]:
+    match step:
+        case ByteDecoder():
+            return write_stage(ByteLevel(add_prefix_space=True))
+        case ByteFallbackDecoder():
+            return {"type": "ByteFallback"}
+        case FuseDecoder():
+            return {"type": "Fuse"}
+        case ReplaceDecoder(old, new):
+            return {"type": "Replace", "pattern": {"String": old}, "content": new}
+        case StripDecoder(character, left, right):
+            return {"type": "Strip", "content": character, "start": left, "stop": right}
+        case MetaspaceDecoder(replacement, prepended):
+            return write_stage(Metaspace(replacement, "always" if prepended else "never"))
+        case WordPieceDecoder(prefix, cleanup):
+            return {"type": "WordPiece", "prefix": prefix, "cleanup": cleanup}
+        case SuffixDecoder(suffix):
+            return {"type": "BPEDecoder", "suffix": suffix}
+    assert_never(step)
