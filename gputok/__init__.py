@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from gputok.batch import TokenBatch
     from gputok.bulk import TokenDataset, pretokenize
     from gputok.corpus import Corpus
+    from gputok.loader import Collator, TokenLoader
     from gputok.tokenizer import Tokenizer, load
     from gputok.training import train
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Collator",
     "Corpus",
     "DeviceError",
     "GputokError",
@@ -30,6 +32,7 @@ __all__ = [
     "MismatchError",
     "TokenBatch",
     "TokenDataset",
+    "TokenLoader",
     "Tokenizer",
     "UnsupportedError",
     "load",
@@ -39,9 +42,11 @@ __all__ = [
 
 # Imported on first use, because some of these modules bring in pyarrow or torch.
 _MODULES = {
+    "Collator": "loader",
     "Corpus": "corpus",
     "TokenBatch": "batch",
     "TokenDataset": "bulk",
+    "TokenLoader": "loader",
     "Tokenizer": "tokenizer",
     "load": "tokenizer",
     "pretokenize": "bulk",

@@ -1,0 +1,146 @@
+"""Encoding for people who keep their own DataLoader."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from gputok.backends.engine import Engine
+from gputok.batch import TextBatch, TokenBatch
+from gputok.batch.intake import as_text_batch
+from gputok.batch.padding import import_torch
+from gputok.corpus.documents import missing_field
+from gputok.errors import InputError
+from gputok.lazy import lazy
+from gputok.loader.placement import landing
+from gputok.loader.token_loader import check_tokenizer, padding_id
+from gputok.tokenizer import AllowedSpecial, Token, Tokenizer
+
+
+class Collator:
+    """A `collate_fn` that turns texts into padded `input_ids` and `attention_mask`.
+
+    An example is a `str`, `bytes`, or a mapping with the text under `field`, whose other fields
+    are collated as torch would. With `labels`, the batch also has those of a causal model.
+    """
+
+    def __init__(
+        self,
+        tok: Tokenizer,
+        *,
+        max_length: int | None = None,
+        field: str = "text",
+        labels: bool = False,
+        bos: Token | None = None,
+        eos: Token | None = None,
+        pad: Token | None = None,
+        allowed_special: AllowedSpecial = (),
+        add_special_tokens: bool = False,
+        multiple_of: int | None = None,
+        padding_side: Literal["left", "right"] = "right",
+        truncation_side: Literal["left", "right"] = "right",
+        errors: str = "strict",
+    ) -> None:
+        check_tokenizer(tok)
+        self._tokenizer, self._field, self._labels, self._errors = tok, field, labels, errors
+        self._options = options = tok._options(
+            allowed_special=allowed_special, add_special_tokens=add_special_tokens, bos=bos, eos=eos
+        )
+        self._padding: dict[str, Any] = {
+            "pad": padding_id(tok, pad, options),
+            "max_length": max_length,
+            "multiple_of": multiple_of,
+            "padding_side": padding_side,
+            "truncation_side": truncation_side,
+        }
+        # A bad argument should fail here, and not later in a worker.
+        as_text_batch((), errors=errors)
+        frame = {"opening": len(options.prefix), "closing": len(options.suffix)}
+        TokenBatch._from_lists([], "cpu", **frame).padded(**self._padding)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_worker_engine"}
+
+    def __call__(self, examples: Sequence[Any]) -> dict[str, Any]:
+        """Tensors on the CPU."""
+        texts, others = self._split(examples)
+        return self._batch(texts, import_torch().device("cpu"), others)
+
+    def raw(self, examples: Sequence[Any]) -> dict[str, Any]:
+        """A `collate_fn` that only gathers the texts' bytes, for `encode` in the main process."""
+        torch = import_torch()
+        texts, others = self._split(examples)
+        laid_out = torch.from_numpy(texts.data.copy()), torch.from_numpy(texts.offsets.copy())
+        return others | {self._field: laid_out}
+
+    def encode(self, raw: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
+        """The batch for what `raw` gave, on `device`: by default the current GPU, if any."""
+        target = landing(device)
+        try:
+            data, offsets = (np.ascontiguousarray(part.cpu()) for part in raw[self._field])
+            buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+            column = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+            column.validate(full=True)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                "encode takes a batch from a DataLoader with collate_fn=collator.raw."
+            ) from error
+        others = {name: _moved(raw[name], target) for name in raw if name != self._field}
+        return self._batch(as_text_batch(column), target, others)
+
+    def _split(self, examples: Any) -> tuple[TextBatch, dict[str, Any]]:
+        if not (
+            isinstance(examples, list | tuple) and examples and isinstance(examples[0], Mapping)
+        ):
+            return as_text_batch(examples, errors=self._errors), {}
+        for index, example in enumerate(examples):
+            names = list(map(str, example)) if isinstance(example, Mapping) else []
+            if self._field not in names:
+                reason = missing_field(self._field, names).replace("--field", "field=")
+                raise InputError(f"Example {index}: {reason}.")
+        texts = as_text_batch([example[self._field] for example in examples], errors=self._errors)
+        names = [name for name in examples[0] if name != self._field]
+        return texts, {n: _collated([example.get(n) for example in examples]) for n in names}
+
+    @lazy
+    def _worker_engine(self) -> Engine:
+        """Workers already fill the cores, and a forked one cannot use its parent's GPU."""
+        engine = self._tokenizer._engine
+        device = "reference" if engine.device == "reference" else "cpu"
+        threads = engine.settings.threads or 1
+        return engine.changed(dataclasses.replace(engine.settings, device=device, threads=threads))
+
+    def _batch(self, texts: TextBatch, device: Any, others: dict[str, Any]) -> dict[str, Any]:
+        torch = import_torch()
+        in_worker = torch.utils.data.get_worker_info() is not None
+        engine = self._worker_engine if in_worker else self._tokenizer._engine
+        on_gpu = device.type == "cuda"
+        with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
+            tokens = engine.encode(texts, self._options, prefer_gpu=on_gpu)
+        if device.type == "cpu":
+            batch = {n: torch.from_numpy(a) for n, a in tokens.padded(**self._padding).items()}
+        else:
+            batch = tokens.padded(device=device, **self._padding)
+        if self._labels:
+            # The first token has nothing before it but padding, on the left.
+            mask = batch["attention_mask"]
+            ignored = (mask == 0) | (mask.cumsum(1) == 1)
+            batch["labels"] = batch["input_ids"].masked_fill(ignored, -100)
+        return others | batch
+
+
+def _collated(values: list[Any]) -> Any:
+    """A field that makes no tensor, such as one with nulls, stays a list."""
+    try:
+        return import_torch().utils.data.default_collate(values)
+    except (KeyError, RuntimeError, TypeError, ValueError):
+        return values
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if isinstance(value, import_torch().Tensor):
+        return value.to(device, non_blocking=device.type == "cuda")
+    return value

@@ -1,0 +1,159 @@
+"""Plans a window's rows from its documents' lengths, without a look at the ids."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok.loader import best_fit
+from gputok.loader.layout import Layout
+from gputok.loader.mixing import Window
+from gputok.loader.sources import Numbers
+
+PADDING = -1
+
+
+class Table(NamedTuple):
+    """Rows as *segments*: runs of cells that hold consecutive tokens of a document, or padding.
+
+    cells       a  b  c  x  y  -  -        two documents, and two cells of padding
+    columns     0        3     5
+    addresses   a's      x's   PADDING
+    """
+
+    firsts: Numbers  # each row's first segment, then the number of segments
+    columns: Numbers
+    addresses: Numbers  # in the window's ids
+    opens: Numbers  # 1 where the segment's first token is a target
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: Table
+    tokens: Numbers  # in each row. One that two rows share counts in the second.
+    padded: Numbers
+    dropped: int
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+class _Segments(NamedTuple):
+    """In the order of rows, and of columns within one."""
+
+    rows: Numbers
+    documents: Numbers
+    starts: Numbers  # within what the window holds of the document
+    lengths: Numbers
+    repeats: NDArray[np.bool_]  # whether the last token comes again, as the next row's first input
+
+
+def plan(window: Window, layout: Layout) -> Rows:
+    if layout.packing == "concat":
+        segments = _concatenated(window, layout)
+    else:
+        segments = _one_a_row(window, layout)
+        if layout.packing == "best_fit":
+            segments = _fitted(segments, layout)
+    segments = _only_supervised(segments, window, layout)
+    count = int(segments.rows[-1]) + 1 if len(segments.rows) else 0
+    filled = _row_sums(segments.rows, segments.lengths, count)
+    tokens = filled - _row_sums(segments.rows, segments.repeats, count)
+    gaps = np.flatnonzero(filled < layout.width)
+    after = np.searchsorted(segments.rows, gaps, "right")
+    rows = np.insert(segments.rows, after, gaps)
+    table = Table(
+        np.searchsorted(rows, np.arange(count + 1)),
+        np.insert(_columns(segments), after, filled[gaps]),
+        np.insert(window.addresses[segments.documents] + segments.starts, after, PADDING),
+        np.insert(_opens(segments, window, layout).astype(np.int64), after, 0),
+    )
+    return Rows(table, tokens, layout.width - filled, window.consumed - int(tokens.sum()))
+
+
+def _counting(counts: Numbers) -> tuple[Numbers, Numbers]:
+    """[2, 0, 3] gives the owners [0, 0, 2, 2, 2] and their turns [0, 1, 0, 1, 2]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def _rows_for(lengths: Numbers, layout: Layout) -> Numbers:
+    return np.where(lengths > 0, np.maximum(1, -((layout.shift - lengths) // layout.seq_len)), 0)
+
+
+def _concatenated(window: Window, layout: Layout) -> _Segments:
+    ends = np.cumsum(window.lengths)
+    begins, total = ends - window.lengths, int(window.lengths.sum())
+    low = np.arange(_rows_for(np.array([total]), layout)[0]) * layout.seq_len
+    high = np.minimum(low + layout.width, total)
+    firsts = np.searchsorted(ends, low, "right")
+    rows, turns = _counting(np.searchsorted(begins, high) - firsts)
+    documents = firsts[rows] + turns
+    starts = np.maximum(begins[documents], low[rows])
+    stops = np.minimum(ends[documents], high[rows])
+    # Only the very last row of all keeps its last token to itself.
+    is_last = (high == total) & (total == window.consumed)
+    repeats = (stops > low[rows] + layout.seq_len) & ~is_last[rows]
+    return _Segments(rows, documents, starts - begins[documents], stops - starts, repeats)
+
+
+def _one_a_row(window: Window, layout: Layout) -> _Segments:
+    kept = layout.kept(window.lengths)
+    documents, turns = _counting(_rows_for(kept, layout))
+    starts = turns * layout.seq_len
+    left = kept[documents] - starts
+    repeats = (left > layout.width) & bool(layout.shift)
+    lengths = np.minimum(left, layout.width)
+    return _Segments(np.arange(len(starts)), documents, starts, lengths, repeats)
+
+
+def _fitted(loose: _Segments, layout: Layout) -> _Segments:
+    rows = best_fit.fit(loose.lengths.tolist(), layout.width, layout.max_padding, layout.shift)
+    parts = np.array([part for row in rows for part in row], np.int64).reshape(-1, 3)
+    numbers, starts, lengths = parts.T
+    cut = starts + lengths < loose.lengths[numbers]
+    return _Segments(
+        _counting(np.array([len(row) for row in rows], np.int64))[0],
+        loose.documents[numbers],
+        loose.starts[numbers] + starts,
+        lengths,
+        np.where(cut, bool(layout.shift), loose.repeats[numbers]),
+    )
+
+
+def _row_sums(rows: Numbers, values: NDArray[np.int64 | np.bool_], count: int = 0) -> Numbers:
+    return np.bincount(rows, values, count).astype(np.int64)
+
+
+def _columns(segments: _Segments) -> Numbers:
+    before = np.cumsum(segments.lengths) - segments.lengths
+    columns: Numbers = before - before[np.searchsorted(segments.rows, segments.rows)]
+    return columns
+
+
+def _opens(segments: _Segments, window: Window, layout: Layout) -> NDArray[np.bool_]:
+    """Nothing comes before a row's first cell, and a cut document resumes with no context."""
+    starts = window.offsets[segments.documents] + segments.starts
+    opens: NDArray[np.bool_] = (starts == 0) & (_columns(segments) > 0) & layout.predict_starts
+    return opens
+
+
+def _targets(segments: _Segments, window: Window, layout: Layout) -> Numbers:
+    """How many tokens of each segment a model can be asked for."""
+    if layout.style != "mlm":
+        return segments.lengths - 1 + _opens(segments, window, layout)
+    starts = window.offsets[segments.documents] + segments.starts
+    text_ends = window.full_lengths[segments.documents] - layout.closing
+    inside = np.minimum(starts + segments.lengths, text_ends) - np.maximum(starts, layout.opening)
+    targets: Numbers = np.maximum(inside, 0)
+    return targets
+
+
+def _only_supervised(segments: _Segments, window: Window, layout: Layout) -> _Segments:
+    """A row with no target can make a mean loss NaN."""
+    useful = _row_sums(segments.rows, _targets(segments, window, layout)) > 0
+    if useful.all():
+        return segments
+    renumbered = segments._replace(rows=(np.cumsum(useful) - 1)[segments.rows])
+    return _Segments._make(field[useful[segments.rows]] for field in renumbered)

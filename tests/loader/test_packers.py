@@ -1,0 +1,250 @@
+"""The GPU path: its kernels against their twins, and whole loaders against the CPU."""
+
+import functools
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import gputok
+from gputok import DeviceError, GputokWarning, MismatchError
+from gputok.backends import engine, settings
+from gputok.backends.gpu.emulator import device as emulated
+from gputok.batch import TokenBatch
+from gputok.definition import EncodeOptions
+from gputok.loader import packers, placement, shares, twins
+from gputok.loader.layout import STYLES, Layout
+from gputok.loader.masking import Masking
+from gputok.loader.mixing import Run, Window
+from gputok.loader.packers import DevicePacker, HostPacker, Stretch
+from gputok.loader.rows import plan
+from support import oracles, texts
+from support.compilers import assert_triton_compiles
+from support.devices import DEVICES, needs_gpu, runtime_for
+from support.loading import byte_tokenizer, documents, everything, loader, plain, write
+
+END = "<|endoftext|>"
+
+
+def layout_for(style, seq_len):
+    return Layout(seq_len, 4, "best_fit", style, "split", 1, True, 1, 0, 7, -100, False, None)
+
+
+def masking_for(style):
+    return Masking.of(byte_tokenizer(), EncodeOptions(), None, 0.15) if style == "mlm" else None
+
+
+def pack_both(runtime, style, seq_len, block=packers.BLOCK):
+    """Rows with one segment and with many, some padded, and tokens that are never targets."""
+    chance = np.random.default_rng(seq_len)
+    lengths = np.array([2 * seq_len + 5, *chance.integers(1, 6, min(seq_len, 150)), seq_len // 2])
+    ids = chance.integers(0, 260, lengths.sum()).astype(np.int32)
+    ids[chance.random(len(ids)) < 0.1] += twins.UNSUPERVISED
+    runs = [Run(TokenBatch(ids, np.array([0, len(ids)]), "cpu"), 0, len(ids))]
+    window = Window(runs, np.cumsum(lengths) - lengths, lengths, 0 * lengths, lengths, 0, (), ())
+    layout, masking = layout_for(style, seq_len), masking_for(style)
+    rows = plan(window, layout)
+    for packer in (
+        HostPacker(layout, masking, torch.device("cpu")),
+        DevicePacker(layout, masking, runtime, block),
+    ):
+        loaded = packer.load(runs, rows.table)
+        stretches = [Stretch(loaded, 1, len(rows) - 1), Stretch(loaded, 0, 1)]
+        yield plain(packer.deliver(packer.pack(stretches, 2**64 - seq_len)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("style", STYLES)
+def test_the_kernels_equal_their_twins(device, style):
+    block = packers.BLOCK
+    for seed, seq_len in enumerate([2, 17, block - 1, block, block + 1, 2 * block + 16]):
+        expected, found = pack_both(runtime_for(device, seed), style, seq_len)
+        assert found == expected
+
+
+def test_an_unsupervised_id_is_an_input_and_never_a_target():
+    ids = np.array([1, 2 + twins.UNSUPERVISED, 3], np.int32)
+    table = np.array([[0, 1], [0, 0], [0, 0], [0, 0]])
+    inputs, labels, positions = np.zeros((3, 3), np.int64)
+    twins.pack_rows(1, ids, *table, inputs, labels, positions, inputs, 0, 0, 3, 0, -1, twins.HF)
+    assert (inputs.tolist(), labels.tolist()) == ([1, 2, 3], [-1, -1, 3])
+
+
+def test_the_kernels_compile_without_spills():
+    runtime = emulated.Emulator()
+    for style in STYLES:
+        packers.probe(layout_for(style, 9), masking_for(style), runtime)
+    assert len(assert_triton_compiles(runtime.triton_launches)) == 5 * 3
+
+
+@functools.cache
+def tokenizer(device):
+    return gputok.load(oracles.case("tiny-gpt2").definition, device=device)
+
+
+@pytest.fixture
+def mix(tmp_path):
+    nasty = [text.encode(errors="replace").decode() for text in texts.nasty_texts(1, 40)]
+    return [
+        write(tmp_path / "a.jsonl", nasty),
+        write(tmp_path / "b.jsonl", documents("b", 40, 200)),
+    ]
+
+
+def mixed(mix, device, tok=None, **options):
+    usual = {"weights": [1, 2], "seq_len": 48, "batch_size": 5, "eos": END, "pad": END}
+    usual |= {"shuffle_size": 6000, "steps": 8, "device": device}
+    return loader(mix, tok or tokenizer(device), **usual | options)
+
+
+@pytest.fixture
+def backends(monkeypatch):
+    """What really encoded."""
+    seen, encode = set(), placement.Placement.encode
+
+    def spy(*arguments, **options):
+        tokens = encode(*arguments, **options)
+        seen.add(tokens.backend)
+        return tokens
+
+    monkeypatch.setattr(placement.Placement, "encode", spy)
+    return seen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"packing": "concat", "style": "shifted"},
+        {"packing": "concat", "style": "hf", "varlen": True},
+        {
+            "packing": "best_fit",
+            "style": "megatron",
+            "bos": END,
+            "eos": None,
+            "shuffle_size": 10**5,
+        },
+        {"packing": "pad", "style": "mlm", "mask": END, "epochs": 1, "rank": 1, "world_size": 2},
+    ],
+    ids=lambda options: options["style"],
+)
+def test_a_device_gives_the_cpus_batches_and_shares_its_states(mix, backends, device, options):
+    expected = everything(mixed(mix, "cpu", **options))
+    assert (len(expected), backends.pop()) == (8, "cpu")
+    there = mixed(mix, device, **options)
+    assert there._packer.runtime.name == device
+    held = list(itertools.islice(there, 3))
+    assert backends == {device}
+    here = mixed(mix, "cpu", **options)
+    here.load_state_dict(there.state_dict())
+    held += itertools.islice(here, 2)
+    there.load_state_dict(here.state_dict())
+    held += there
+    assert everything(held) == expected
+    first = held[0][0] if options["style"] == "shifted" else held[0]["labels"]
+    assert first.device == there.device
+    assert there.device.type == ("cuda" if device == "cuda" else "cpu")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_encoding_and_landing_are_independent(mix, tmp_path, device):
+    expected = everything(mixed(mix, "cpu"))
+    assert everything(mixed(mix, device, tokenizer("cpu"))) == expected
+    assert everything(mixed(mix, "cpu", tokenizer(device))) == expected
+    gputok.pretokenize(mix[0], tokenizer("cpu"), tmp_path / "out", eos=END)
+    stored = [gputok.TokenDataset(tmp_path / "out"), mix[1]]
+    assert everything(mixed(stored, device)) == everything(mixed(stored, "cpu"))
+
+
+def test_ids_stay_on_the_device_and_the_training_thread_never_waits(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.jsonl", documents("a", 150, 400, 300))
+    tok = gputok.load(tokenizer("cpu"), device="emulator", verify="off")
+    made = loader(path, tok, seq_len=1024, batch_size=4, eos=END, pad=END, epochs=1, device=None)
+    runtime, waiting, wait = made._packer.runtime, set(), emulated._Event.synchronize
+
+    def spy(event):
+        waiting.add(threading.current_thread().name)
+        wait(event)
+
+    monkeypatch.setattr(emulated._Event, "synchronize", spy)
+    runtime.take_counters()
+    steps = len(list(made))
+    counters = runtime.take_counters()
+    assert waiting == {"gputok-plan", "gputok-pack"}
+    assert counters.bytes_downloaded < 4 * made.stats.tokens / 20
+    assert steps <= counters.kernels["pack_rows"].launches <= 2 * steps
+
+
+def test_device_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(shares, "CHUNK_BYTES", 4096)
+    path = write(tmp_path / "a.jsonl", documents("a", 400, 400, 300))
+    tok = gputok.load(tokenizer("cpu"), device="emulator")
+    options = {"seq_len": 512, "batch_size": 2, "shuffle_size": 8192, "eos": END, "pad": END}
+    made = loader(path, tok, epochs=1, prefetch=2, device=None, **options)
+    runtime = made._packer.runtime
+    before = runtime.memory_in_use
+    most = max(runtime.memory_in_use for _ in made) - before
+    # The manual's bound: batches, windows, and chunks, for ids of at least a byte each.
+    assert most <= (2 + 2) * 24 * 1024 + 6 * 6 * 2048 + 6 * 6 * 4096 < 4 * made.stats.tokens
+
+
+def test_the_probe_catches_a_wrong_kernel(mix, monkeypatch):
+    launch = DevicePacker._pack_rows
+    monkeypatch.setattr(DevicePacker, "_pack_rows", lambda s, rows, out, _: launch(s, rows, out, 0))
+    with pytest.raises(MismatchError, match="emulator and the CPU pack different input_ids"):
+        mixed(mix, "emulator")
+
+
+def test_auto_takes_the_gpu_for_any_size_and_falls_back_with_a_warning(mix, backends, monkeypatch):
+    """With the emulator in the place of a GPU that torch has selected."""
+    expected = everything(mixed(mix, "cpu"))
+    selected, runtime = [], runtime_for("emulator")
+    monkeypatch.delenv("GPUTOK_DEVICE", raising=False)
+    monkeypatch.setattr(engine, "AUTO_GPU", "emulator")
+    monkeypatch.setattr(settings, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(placement, "landing", lambda device: torch.device("cuda", 3))
+    monkeypatch.setattr(placement, "open_runtime", {"cuda:3": runtime}.get)
+    monkeypatch.setattr(torch.cuda, "set_device", selected.append)
+    tok = gputok.load(tokenizer("cpu"))
+    backends.clear()
+    made = mixed(mix, "cuda", tok)
+    assert everything(made) == expected
+    assert (backends, made._packer.runtime, selected) == ({"emulator"}, runtime, [3] * 4)
+
+    def broken(*arguments):
+        raise DeviceError("no C compiler")
+
+    monkeypatch.setattr(placement, "probe", broken)
+    with pytest.warns(GputokWarning, match="The CPU packs.*no C compiler"):
+        assert isinstance(mixed(mix, "cuda", tok)._packer, HostPacker)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_batches_are_right_while_a_busy_side_stream_reads_them(mix, device):
+    """Memory that was reused before the training stream had read it would change the sums."""
+    expected = [int(batch["input_ids"].sum()) for batch in mixed(mix, "cpu", steps=60)]
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        work = torch.ones(4096, 4096, device=device)
+        for batch in mixed(mix, device, steps=60):
+            work @ work
+            sums.append(batch["input_ids"].sum())
+        assert torch.stack(sums).tolist() == expected
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_workers_pass_bytes_and_the_main_process_encodes(device):
+    examples = [{"text": text, "label": n} for n, text in enumerate(documents("a", 12, 90))]
+    collator = gputok.Collator(tokenizer(device), eos=END, max_length=40, labels=True)
+    on_cpu = gputok.Collator(tokenizer("cpu"), eos=END, max_length=40, labels=True)
+    raw = torch.utils.data.DataLoader(examples, 6, num_workers=1, collate_fn=collator.raw)
+    target = "cuda" if device == "cuda" else "cpu"
+    batches = [collator.encode(some, target) for some in raw]
+    assert {tensor.device.type for tensor in batches[0].values()} == {target}
+    assert tokenizer(device)._engine.gpu(device).last_work.sub_batches == 1
+    assert everything(batches) == everything([on_cpu(examples[:6]), on_cpu(examples[6:])])
+    # A forked worker cannot use the device that its parent opened.
+    inside = torch.utils.data.DataLoader(examples, 6, num_workers=1, collate_fn=collator)
+    assert everything(inside) == everything(batches)
