@@ -1,0 +1,6 @@
+"""Conversations as ids and a mask of the assistant's tokens."""
+
+from gputok.chat.batch import ChatBatch
+from gputok.chat.encoder import ChatEncoder, ConversationError
+
+__all__ = ["ChatBatch", "ChatEncoder", "ConversationError"]

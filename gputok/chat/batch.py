@@ -1,0 +1,46 @@
+"""Encoded conversations."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputok.batch import TokenBatch
+
+IGNORED_LABEL = -100
+
+
+class ChatBatch(TokenBatch):
+    """A TokenBatch that knows which of its tokens the assistant wrote."""
+
+    def __init__(
+        self, ids: NDArray[np.int32], offsets: NDArray[np.int64], backend: str, mask: NDArray[Any]
+    ) -> None:
+        super().__init__(ids, offsets, backend)
+        self._mask = mask
+
+    def mask(self, index: int | None = None) -> NDArray[np.bool_]:
+        """True at the assistant's tokens: in one conversation, or beside all ids of `numpy()`."""
+        return self._share(self._mask, index)
+
+    def padded(
+        self,
+        pad: int,
+        *,
+        device: Any = None,
+        max_length: int | None = None,
+        multiple_of: int | None = None,
+        padding_side: Literal["left", "right"] = "right",
+        truncation_side: Literal["left", "right"] = "right",
+    ) -> dict[str, Any]:
+        """Also gives unshifted `labels`, which are -100 wherever the mask is not set."""
+        layout: dict[str, Any] = {
+            "device": device,
+            "max_length": max_length,
+            "multiple_of": multiple_of,
+            "padding_side": padding_side,
+            "truncation_side": truncation_side,
+        }
+        labels = np.where(self._mask, self.numpy()[0], IGNORED_LABEL)
+        rows = TokenBatch(labels, self._offsets, self.backend).padded(IGNORED_LABEL, **layout)
+        return super().padded(pad, **layout) | {"labels": rows["input_ids"]}

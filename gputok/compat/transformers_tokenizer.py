@@ -1,0 +1,228 @@
+"""A transformers tokenizer whose ids come from gputok.
+
+It is a `PreTrainedTokenizerFast` with one step replaced: text to rows of ids. Its arguments, its
+vocabulary, `pad`, decoding, chat templates and saving remain transformers' own.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import BatchEncoding, PreTrainedTokenizerFast
+
+from gputok.batch import TextBatch, TokenBatch
+from gputok.compat import transformers_backend as backend
+from gputok.compat.rows import Numbers, Rows, Stretches, Truncation
+from gputok.compat.transformers_inputs import Inputs
+from gputok.definition import BytePairModel, EncodeOptions, TemplateItem
+from gputok.errors import InputError, UnsupportedError
+from gputok.formats.tokenizer_json import write_tokenizer_json
+from gputok.tokenizer import Tokenizer
+
+
+class TransformersTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, settings: dict[str, Any]) -> "TransformersTokenizer":
+        twin, faithful = backend.build(tokenizer._definition)
+        settings = backend.settings_of(tokenizer._definition, twin) | settings
+        adapter = cls(tokenizer_object=twin, **settings)
+        adapter._gputok, adapter._faithful = tokenizer, faithful
+        return adapter
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        self._gputok: Tokenizer | None = None
+        self._faithful = True
+        # The post-processor as it was when `_gputok` last agreed with the backend.
+        self._agreed: tuple[bytes | None] | None = None
+        super().__init__(*args, **settings)
+
+    @property
+    def gputok(self) -> Tokenizer:
+        """What encodes, with any tokens that were added through this object."""
+        processor = self._tokenizer.post_processor
+        state = (None if processor is None else processor.__getstate__(),)
+        if self._gputok is None or state != self._agreed:
+            self._gputok = backend.follow(self._gputok, self._tokenizer, state[0])
+            self._agreed = state
+        return self._gputok
+
+    def _add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> Any:
+        self._agreed = None
+        return super()._add_tokens(new_tokens, special_tokens=special_tokens)
+
+    def _encode_plus(self, text: Any, text_pair: Any = None, **call: Any) -> Any:
+        if call.get("sanitize_control_tokens"):
+            return self._own_encode_plus(text, text_pair, call)
+        inputs = Inputs.checked(text, text_pair, bool(call.get("is_split_into_words")))
+        if inputs.mixed:
+            return self._own_encode_plus(text, text_pair, call)
+        tokenizer, wants = self.gputok, partial(self._wants, call)
+        split = call.get("split_special_tokens")
+        split = self.split_special_tokens if split is None else split
+        options = EncodeOptions(frozenset() if split else tokenizer._all_special_ids)
+        texts = TextBatch.of(inputs.documents)
+        tokens = tokenizer._encode(texts, options)
+        items = self._items(inputs.width, call.get("add_special_tokens", True))
+        stretches, rows = self._lay_out(inputs, tokens, items, call)
+        kind = getattr(call.get("return_tensors"), "value", call.get("return_tensors"))
+        column = partial(rows.column, as_array=kind in ("pt", "np"))
+        ids = np.append(tokens.numpy()[0], np.array(rows.fixed_ids, np.int32))[rows.positions]
+        data = {"input_ids": column(ids, self._padding_id(call))}
+        again = partial(self._own_encodings, text, text_pair, call, self.padding_side)
+        encodings = backend.LazyEncodings(again, ids, len(rows.lengths))
+        if wants("token_type_ids"):
+            types = rows.by_item([item.type_id for item in items])
+            data["token_type_ids"] = column(types, self.pad_token_type_id)
+        if wants("attention_mask"):
+            data["attention_mask"] = column(np.ones(len(rows.positions), np.int8), 0)
+        if call.get("return_special_tokens_mask"):
+            fixed = rows.by_item([isinstance(item.content, tuple) for item in items])
+            data["special_tokens_mask"] = column(fixed, 1)
+        if call.get("return_offsets_mapping"):
+            spans = self._spans(texts, tokens, options, rows, encodings)
+            data["offset_mapping"] = column(spans, 0)
+        if call.get("return_length"):
+            data["length"] = rows.widths.tolist()
+        if call.get("return_overflowing_tokens"):
+            data["overflow_to_sample_mapping"] = stretches.examples.tolist()
+        elif not inputs.batched and kind is None:
+            data = {key: value if key == "length" else value[0] for key, value in data.items()}
+        longest = range(int(rows.widths.max()))
+        self._eventual_warn_about_too_long_sequence(
+            longest, call.get("max_length"), call.get("verbose", True)
+        )
+        return BatchEncoding(_as_tensors(data, kind), encodings, kind, n_sequences=inputs.width)
+
+    def _wants(self, call: dict[str, Any], name: str) -> bool:
+        asked = call.get(f"return_{name}")
+        return bool(name in self.model_input_names if asked is None else asked)
+
+    def _padding_id(self, call: dict[str, Any]) -> int:
+        return 0 if _strategy(call, "padding") == "do_not_pad" else int(self.pad_token_id)
+
+    def _items(self, width: int, add_special_tokens: bool) -> Sequence[TemplateItem]:
+        template = self.gputok._definition.template
+        items = template.pair if width == 2 else template.single
+        return [item for item in items if add_special_tokens or isinstance(item.content, str)]
+
+    def _lay_out(
+        self,
+        inputs: Inputs,
+        tokens: TokenBatch,
+        items: Sequence[TemplateItem],
+        call: dict[str, Any],
+    ) -> tuple[Stretches, Rows]:
+        edges = tokens.numpy()[1][inputs.edges]
+        stretches = Stretches.cut(
+            edges[:-1].reshape(-1, inputs.width),
+            np.diff(edges).reshape(-1, inputs.width),
+            self._truncation(items, call),
+            bool(call.get("return_overflowing_tokens")),
+        )
+        rows = Rows(stretches, items, int(edges[-1]))
+        if (padding := _strategy(call, "padding")) != "do_not_pad":
+            side = _side("padding_side", call.get("padding_side") or self.padding_side)
+            length = _count("max_length", call["max_length"]) if padding == "max_length" else None
+            rows.pad(
+                length, _count("pad_to_multiple_of", call.get("pad_to_multiple_of") or 0), side
+            )
+        return stretches, rows
+
+    def _truncation(self, items: Sequence[TemplateItem], call: dict[str, Any]) -> Truncation | None:
+        if (strategy := _strategy(call, "truncation")) == "do_not_truncate":
+            return None
+        fixed = sum(len(item.content) for item in items if isinstance(item.content, tuple))
+        room = _count("max_length", call["max_length"]) - fixed
+        if room < 0:
+            raise InputError(
+                f"max_length={call['max_length']} leaves no room for the {fixed} special tokens. "
+                "Raise it, or pass add_special_tokens=False."
+            )
+        side = _side("truncation_side", self.truncation_side)
+        return Truncation(room, strategy, side, _count("stride", call.get("stride", 0)))
+
+    def _spans(
+        self,
+        texts: TextBatch,
+        tokens: TokenBatch,
+        options: EncodeOptions,
+        rows: Rows,
+        encodings: Sequence[Any],
+    ) -> Numbers:
+        # For the other models gputok finds offsets in Python, and the backend is quicker.
+        if self._faithful and not isinstance(self.gputok._definition.model, BytePairModel):
+            return backend.spans_of(encodings)
+        spans = self.gputok._span_finder.find(texts, tokens, options)
+        fixed = np.zeros((len(rows.fixed_ids), 2), np.int64)
+        gathered: Numbers = np.concatenate([spans, fixed])[rows.positions]
+        return gathered
+
+    def _own_encode_plus(self, text: Any, text_pair: Any, call: dict[str, Any]) -> Any:
+        if not self._faithful:
+            raise UnsupportedError(
+                "This needs the tokenizers library to encode, which it cannot do with this "
+                "tokenizer. Load the model's tokenizer.json instead."
+            )
+        return super()._encode_plus(text, text_pair, **call)
+
+    def _own_encodings(self, text: Any, text_pair: Any, call: dict[str, Any], side: str) -> Any:
+        call = call | {"return_tensors": None, "verbose": False}
+        call["padding_side"] = call.get("padding_side") or side
+        return self._own_encode_plus(text, text_pair, call).encodings
+
+    def tokenize(
+        self, text: Any, pair: Any = None, add_special_tokens: bool = False, **call: Any
+    ) -> Any:
+        ids = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **call)
+        ids = ids["input_ids"]
+        return self.convert_ids_to_tokens(ids[0] if ids and isinstance(ids[0], list) else ids)
+
+    def save_pretrained(self, *args: Any, **options: Any) -> Any:
+        if not self._faithful:
+            # Refuses before anything is written, or warns that the copy is not exact.
+            write_tokenizer_json(self.gputok._definition)
+        return super().save_pretrained(*args, **options)
+
+    def _save_pretrained(self, save_directory: Any, file_names: Any, **others: Any) -> Any:
+        """Names a class that transformers has, so that the folder loads without gputok."""
+        config = Path(file_names[0])
+        saved = json.loads(config.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        config.write_bytes(json.dumps(saved, indent=2, ensure_ascii=False).encode() + b"\n")
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        names = super()._save_pretrained(save_directory, file_names, **others)
+        if not self._faithful:
+            self.gputok.save(names[-1])
+        return names
+
+
+def _strategy(call: dict[str, Any], kind: str) -> str:
+    if (strategy := call.get(f"{kind}_strategy")) is None:
+        return "do_not_pad" if kind == "padding" else "do_not_truncate"
+    return str(strategy.value)
+
+
+def _side(name: str, side: Any) -> str:
+    if side not in ("left", "right"):
+        raise InputError(f'{name} must be "left" or "right", not {side!r}.')
+    return str(side)
+
+
+def _count(name: str, value: Any) -> int:
+    """With the error types of tokenizers."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < 0:
+        raise OverflowError(f"{name} must not be negative, and is {value}.")
+    return int(value)
+
+
+def _as_tensors(data: dict[str, Any], kind: str | None) -> dict[str, Any]:
+    if kind != "pt":
+        return data
+    import torch
+
+    return {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in data.items()}

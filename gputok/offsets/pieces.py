@@ -1,0 +1,91 @@
+"""Which bytes of a piece each of its tokens covers."""
+
+import re
+from collections.abc import Sequence
+
+from gputok.definition import (
+    ByteLevel,
+    BytePairModel,
+    CharacterPairModel,
+    Definition,
+    UnigramModel,
+    WordLevelModel,
+    WordPieceModel,
+)
+from gputok.patterns import unspell
+
+Span = tuple[int, int]
+
+_BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
+_CHARACTER = re.compile(rb"[^\x80-\xbf][\x80-\xbf]*")
+_BYTE = re.compile(rb".", re.DOTALL)
+
+
+class PieceCutter:
+    """Walks along a piece, matching each token's text and stepping over text that was dropped."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._model = model = definition.model
+        bytewise = any(isinstance(stage, ByteLevel) for stage in definition.stages)
+        self._in_stand_ins = bytewise and not isinstance(model, BytePairModel)
+        self._unit = _BYTE if bytewise or isinstance(model, BytePairModel) else _CHARACTER
+        self._prefix = getattr(model, "continuing_prefix", "").encode()
+        self._suffix = getattr(model, "end_suffix", "").encode()
+
+    def spans(self, piece: bytes, ids: Sequence[int]) -> list[Span]:
+        model = self._model
+        if len(ids) == 1 and isinstance(model, WordPieceModel | WordLevelModel):
+            return [(0, len(piece))]
+        spans: list[Span] = []
+        done = 0
+        for index, id_ in enumerate(ids):
+            if id_ == model.unknown_id:
+                span = done, self._unknown_end(piece, done, ids, index)
+            else:
+                span = self._find(piece, done, self._text(piece, done, ids, index))
+            # tokenizers can put a fallback byte before the unknown token that it follows, which
+            # leaves that token no text.
+            spans.append(span if span[0] < len(piece) else (len(piece) - 1, len(piece)))
+            done = span[1]
+        return spans
+
+    def _text(self, piece: bytes, at: int, ids: Sequence[int], index: int) -> bytes:
+        model = self._model
+        token = model.tokens[ids[index]]
+        if isinstance(model, BytePairModel):
+            return token
+        byte = _BYTE_TOKEN.fullmatch(token) if getattr(model, "byte_fallback", False) else None
+        if byte and not piece.startswith(token, at):
+            return bytes([int(byte[1], 16)])
+        if at:
+            token = token.removeprefix(self._prefix)
+        if index == len(ids) - 1:
+            token = token.removesuffix(self._suffix)
+        return unspell(token.decode()) or token if self._in_stand_ins else token
+
+    def _find(self, piece: bytes, done: int, text: bytes) -> Span:
+        if piece.startswith(text, done):
+            return done, done + len(text)
+        found = []
+        for unit in self._unit.findall(text) or [text]:
+            found.append(max(piece.find(unit, done), done))
+            done = min(found[-1] + len(unit), len(piece))
+        return found[0], done
+
+    def _unknown_end(self, piece: bytes, start: int, ids: Sequence[int], index: int) -> int:
+        """An unknown token covers one character, or if they fuse, all up to the next token."""
+        model = self._model
+        spelled = model.tokens[ids[index]]
+        fuses = isinstance(model, UnigramModel) or (
+            isinstance(model, BytePairModel | CharacterPairModel) and model.fuse_unknown
+        )
+        if index == len(ids) - 1:
+            return len(piece)
+        end = start
+        while end < len(piece):
+            unit = self._unit.match(piece, end)
+            is_spelled = bool(spelled) and piece.startswith(spelled, end)
+            end = end + len(spelled) if is_spelled else unit.end() if unit else end + 1
+            if not fuses or piece.startswith(self._text(piece, end, ids, index + 1), end):
+                break
+        return end
