@@ -28,6 +28,7 @@ import numpy as np
 DATA = Path(os.environ.get("GPUTOK_TEST_DATA") or "~/.cache/gputok-testdata").expanduser()
 TOKENIZER = DATA / "vocab/hub/gpt2/tokenizer.json"
 EOS = "<|endoftext|>"
+PEERS = ["gigatoken", "datatrove"]
 
 Row = dict[str, Any]
 # The work to time, and a function from its result to each document's ids without the separator.
@@ -65,7 +66,9 @@ def load_datatrove(files: list[str], output: str, workers: int | None) -> Loaded
 
     (file,) = map(Path, files)
     reader = JsonlReader(str(file.parent), glob_pattern=file.name)
-    step = DocumentTokenizer(output, str(TOKENIZER), eos_token=EOS, shuffle_documents=False)
+    # Its default batch of 10,000 documents would take over 10 GB on this corpus.
+    options = {"eos_token": EOS, "shuffle_documents": False, "batch_size": 500}
+    step = DocumentTokenizer(output, str(TOKENIZER), **options)
     _ = step.tokenizer
 
     def documents(_: Any) -> Iterable[Any]:
@@ -123,20 +126,30 @@ def first_megabytes(path: Path, megabytes: int | None, scratch: str) -> str:
     return str(copy)
 
 
-def run_all(arguments: argparse.Namespace, scratch: str) -> list[Row]:
-    file = first_megabytes(DATA / "corpora/code.jsonl", arguments.megabytes, scratch)
+def race(peer: str, file: str, repeats: int, python: str, scratch: str) -> list[Row]:
+    """gputok and one peer, in turns."""
     with open(file, "rb") as cached:
         while cached.read(1 << 24):
             pass
-    rows = []
-    for round_ in range(arguments.repeats):
-        for engine in arguments.engines:
-            if engine != "datatrove" or round_ == 0:  # it takes minutes
-                python = sys.executable if engine == "gputok" else arguments.peers
-                row = in_new_process(python, engine, [file], None, scratch)
-                rows.append({"cell": "speed", **row})
+    rows = [
+        {"cell": peer, **in_new_process(interpreter, engine, [file], None, scratch)}
+        for _ in range(repeats)
+        for engine, interpreter in (("gputok", sys.executable), (peer, python))
+    ]
     if len({row["ids"] for row in rows}) != 1:
-        raise SystemExit("The engines' ids differ, so their times mean nothing.")
+        raise SystemExit(f"{peer}'s ids differ from gputok's, so the times mean nothing.")
+    return rows
+
+
+def run_all(arguments: argparse.Namespace, scratch: str) -> list[Row]:
+    corpus, rows = DATA / "corpora/code.jsonl", []
+    file = first_megabytes(corpus, arguments.megabytes, scratch)
+    if "gigatoken" in arguments.against:
+        rows += race("gigatoken", file, arguments.repeats, arguments.peers, scratch)
+    if "datatrove" in arguments.against:  # once, because it takes minutes
+        share = arguments.datatrove_megabytes
+        start = first_megabytes(corpus, share, scratch) if share else file
+        rows += race("datatrove", start, 1, arguments.peers, scratch)
     for copies in dict.fromkeys((1, arguments.copies)):
         row = in_new_process(sys.executable, "gputok", [file] * copies, 2, scratch)
         rows.append({"cell": "memory", **row})
@@ -144,15 +157,16 @@ def run_all(arguments: argparse.Namespace, scratch: str) -> list[Row]:
 
 
 def summarize(rows: list[Row]) -> None:
-    rates: dict[str, list[float]] = {}
+    rates: dict[tuple[str, str], list[float]] = {}
     for row in rows:
-        if row["cell"] == "speed":
-            rates.setdefault(row["engine"], []).append(row["input_bytes"] / 1e6 / row["seconds"])
-    for engine, values in rates.items():
+        if row["cell"] != "memory":
+            rate = row["input_bytes"] / 1e6 / row["seconds"]
+            rates.setdefault((row["cell"], row["engine"]), []).append(rate)
+    for (cell, engine), values in rates.items():
         median = statistics.median(values)
-        ratio = statistics.median(rates["gputok"]) / median
-        spread = f"{min(values):.0f} to {max(values):.0f}"
-        print(f"{engine:10} {median:7.1f} MB/s ({spread}); gputok is {ratio:.2f} times this")
+        ratio = statistics.median(rates[cell, "gputok"]) / median
+        beside = "" if engine == "gputok" else f"; gputok is {ratio:.2f} times this"
+        print(f"{engine:10} {median:7.1f} MB/s ({min(values):.1f} to {max(values):.1f}){beside}")
     for row in rows:
         if row["cell"] == "memory":
             print(f"two workers, {row['input_bytes'] / 1e6:,.0f} MB: peak {row['peak_mb']} MB")
@@ -161,8 +175,9 @@ def summarize(rows: list[Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--against", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--megabytes", type=int, help="use only the start of the corpus")
+    parser.add_argument("--datatrove-megabytes", type=int, help="the same, for the slow peer")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--copies", type=int, default=10, help="of the input, for peak memory")
     parser.add_argument("--scratch", help="a folder on the disk to write to")
@@ -172,7 +187,6 @@ def main() -> None:
     if arguments.measure:
         print(json.dumps(measure(*json.loads(arguments.measure))))
         return
-    arguments.engines = list(dict.fromkeys(["gputok", *arguments.engines]))
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         rows = run_all(arguments, scratch)
     lines = Path("/proc/cpuinfo").read_text().splitlines()

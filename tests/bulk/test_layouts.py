@@ -36,7 +36,7 @@ def case(request):
         return (
             jobs.tokenizer(),
             oracles.case("tiny-gpt2").encode(TEXTS),
-            len(jobs.tokenizer()._ids) - 1,
+            jobs.tokenizer().token_to_id(jobs.EOS),
         )
     ranks = oracles.ranks_of(oracles.small_merges())
     ranks = {token: rank if rank < 256 else rank + 70_000 for token, rank in ranks.items()}
