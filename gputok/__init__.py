@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gputok.bulk import TokenDataset, pretokenize
     from gputok.corpus import Corpus
     from gputok.loader import Collator, TokenLoader
+    from gputok.report import inspect
     from gputok.tokenizer import Tokenizer, load
     from gputok.training import train
 
@@ -35,6 +36,7 @@ __all__ = [
     "TokenLoader",
     "Tokenizer",
     "UnsupportedError",
+    "inspect",
     "load",
     "pretokenize",
     "train",
@@ -48,6 +50,7 @@ _MODULES = {
     "TokenDataset": "bulk",
     "TokenLoader": "loader",
     "Tokenizer": "tokenizer",
+    "inspect": "report",
     "load": "tokenizer",
     "pretokenize": "bulk",
     "train": "training",

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import gputok
-from gputok.cli import count, decode, doctor, encode, output, train, verify
+from gputok.cli import count, decode, doctor, encode, inspect, output, train, verify
 from gputok.errors import GputokError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(decode.decode)
 app.command()(count.count)
 app.command()(verify.verify)
 app.command()(train.train)
+app.command()(inspect.inspect)
 app.command()(doctor.doctor)
 
 

@@ -1,0 +1,167 @@
+"""`gputok.inspect`: reads each corpus once, and gathers every tokenizer's figures."""
+
+import numbers
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gputok.batch.text import utf8
+from gputok.bulk.progress import Progress
+from gputok.corpus import Corpus
+from gputok.definition import EncodeOptions
+from gputok.errors import GputokWarning, InputError
+from gputok.report import cutting, digits, reach, reading, steps, words
+from gputok.report.figures import CorpusFigures, TokenizerFigures, ratio
+from gputok.report.result import Report
+from gputok.report.tally import Tally
+from gputok.report.vocabulary import Vocabulary
+from gputok.tokenizer import AllowedSpecial, Tokenizer, load
+
+LONGEST_TEXT = 2000  # characters; each merge in it is a line of the report
+
+
+@dataclass
+class _Subject:
+    name: str
+    vocabulary: Vocabulary
+    options: EncodeOptions
+    smaller: dict[int, Tokenizer] | None
+    tallies: list[Tally] = field(default_factory=list)  # by corpus
+
+
+def inspect(
+    tokenizers: Any,
+    *,
+    corpora: Mapping[str, Any] | None = None,
+    text: str | None = None,
+    sizes: Iterable[int] | None = None,
+    parallel: bool = False,
+    allowed_special: AllowedSpecial = (),
+    add_special_tokens: bool = False,
+    progress: bool = False,
+) -> Report:
+    """Shows what tokenizers do to a text and to corpora, and what is odd in their vocabularies.
+
+    Args:
+        tokenizers: A Tokenizer or a source for `load`, a list of them, or a dict of them by name.
+        corpora: By name: a Corpus, a path, or an iterable of documents. Costs are relative to the
+            first.
+        text: A short text to show piece by piece and merge by merge.
+        sizes: Where to cut each BPE vocabulary. The default is powers of two, and `()` is nowhere.
+        parallel: The corpora are translations of one text, so cost compares their whole counts.
+        progress: Show progress on standard error.
+    """
+    text, sizes = _checked_text(text), _checked_sizes(sizes)
+    if not (corpora is None or isinstance(corpora, Mapping)):
+        raise InputError('corpora must be a dict by name, such as {"English": "en.jsonl"}.')
+    inputs = [(str(name), reading.checked(name, one)) for name, one in (corpora or {}).items()]
+    subjects = []
+    for name, tokenizer in _named(tokenizers):
+        options = tokenizer._options(
+            allowed_special=allowed_special, add_special_tokens=add_special_tokens
+        )
+        vocabulary = Vocabulary(tokenizer)
+        smaller = cutting.smaller(name, vocabulary, sizes) if inputs else None
+        subjects.append(_Subject(name, vocabulary, options, smaller))
+    read = [_read(name, corpus, subjects, progress) for name, corpus in inputs]
+    if parallel and len({corpus.documents for corpus in read}) > 1:
+        counts = ", ".join(f"{corpus.name!r} has {corpus.documents:,}" for corpus in read)
+        warnings.warn(
+            f"Parallel corpora should have equally many documents, but {counts}. The relative "
+            "costs hold only if each is a translation of the whole of the first.",
+            GputokWarning,
+            stacklevel=2,
+        )
+    found = [_figures(subject, read, text, parallel) for subject in subjects]
+    return Report(text, bool(parallel), read, found)
+
+
+def _checked_text(text: object) -> str | None:
+    if text is None:
+        return None
+    if not isinstance(text, str):
+        raise InputError(f"text must be a str, not {type(text).__name__}.")
+    if len(text) > LONGEST_TEXT:
+        raise InputError(
+            f"The text has {len(text):,} characters, and at most {LONGEST_TEXT:,} can be shown "
+            "merge by merge. Shorten it, or give it as a corpus."
+        )
+    return utf8(text).decode()
+
+
+def _checked_sizes(sizes: Any) -> list[int] | None:
+    if sizes is None:
+        return None
+    listed = list(sizes) if isinstance(sizes, Iterable) else [None]
+    if not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in listed):
+        raise InputError(f"sizes must be a list of numbers of tokens, not {sizes!r:.80}.")
+    return list(map(int, listed))
+
+
+def _named(given: Any) -> list[tuple[str, Tokenizer]]:
+    if isinstance(given, Mapping):
+        named = [(str(name), source) for name, source in given.items()]
+    else:
+        sources = given if isinstance(given, list | tuple) else [given]
+        named = [
+            (os.fsdecode(one) if isinstance(one, str | os.PathLike) else f"tokenizer {at}", one)
+            for at, one in enumerate(sources, 1)
+        ]
+    if not named:
+        raise InputError("There is no tokenizer to inspect. Name one, such as 'cl100k_base'.")
+    return [(name, one if isinstance(one, Tokenizer) else load(one)) for name, one in named]
+
+
+def _read(
+    name: str, corpus: Corpus | Iterable[Any], subjects: Sequence[_Subject], progress: bool
+) -> CorpusFigures:
+    for subject in subjects:
+        subject.tallies.append(Tally(subject.vocabulary, subject.options, subject.smaller))
+    totals = np.zeros(5, np.int64)
+    size = corpus._size if isinstance(corpus, Corpus) else None
+    with Progress("Inspecting", size, shown=progress) as bar:
+        for batch in reading.batches(name, corpus):
+            texts = batch.texts
+            totals += (len(texts), len(texts.data), *words.count(texts), batch.skipped)
+            tokens = sum(subject.tallies[-1].add(batch) for subject in subjects if len(texts))
+            bar.advance(batch.consumed, tokens)
+    figures = CorpusFigures(name, *totals.tolist())
+    if not figures.documents:
+        raise InputError(
+            f"Corpus {name!r} has no text. Check its files and the field that is read."
+        )
+    return figures
+
+
+def _figures(
+    subject: _Subject, corpora: Sequence[CorpusFigures], text: str | None, parallel: bool
+) -> TokenizerFigures:
+    vocabulary = subject.vocabulary
+    tallied = list(zip(subject.tallies, corpora, strict=True))
+    costs = [tally.tokens / (1 if parallel else corpus.characters) for tally, corpus in tallied]
+    seen = np.zeros_like(vocabulary.ordinary)
+    for tally in subject.tallies:
+        seen |= tally.counts > 0
+    unused = np.flatnonzero(vocabulary.ordinary & ~seen)
+    unreachable = reach.unreachable(vocabulary, seen)
+    return TokenizerFigures(
+        name=subject.name,
+        family=vocabulary.family,
+        fingerprint=vocabulary.tokenizer.fingerprint,
+        size=vocabulary.size,
+        ordinary_tokens=int(vocabulary.ordinary.sum()),
+        pieces=None if text is None else steps.pieces(vocabulary, text, subject.options),
+        corpora=[
+            tally.usage(corpus, ratio(cost, costs[0]))
+            for (tally, corpus), cost in zip(tallied, costs, strict=True)
+        ],
+        longest=vocabulary.longest(),
+        unused=vocabulary.token_set(unused.tolist()) if corpora else None,
+        unreachable={why: vocabulary.token_set(ids) for why, ids in unreachable.items()},
+        digits=digits.digits(vocabulary),
+        byte_lengths=vocabulary.byte_lengths.tolist(),
+    )

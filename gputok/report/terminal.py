@@ -1,0 +1,135 @@
+"""A report as text. The colours are the only escape sequences in it, and nothing reads markup."""
+
+import itertools
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from rich.cells import cell_len
+
+from gputok.report import wording
+from gputok.report.figures import Figures, Piece, Token, TokenizerFigures
+from gputok.report.wording import Table, plain, visible
+
+# Black on pale backgrounds reads on dark and light terminals alike.
+_TINTS = [f"38;5;16;48;5;{colour}" for colour in (153, 223, 157, 218, 183)]
+_BOLD, _FAINT = "1", "2"
+_STYLE = re.compile("\x1b\\[[0-9;]*m")
+_TITLE_WIDTH = 13
+
+
+def render(figures: Figures, *, colour: bool = False, width: int = 100) -> str:
+    text = "\n".join(line.rstrip() for line in _lines(figures, width))
+    return text if colour else _STYLE.sub("", text)
+
+
+def _styled(text: str, style: str) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m"
+
+
+def _width(text: str) -> int:
+    return cell_len(_STYLE.sub("", text))
+
+
+def _heading(text: str, note: str = "") -> list[str]:
+    return ["", f"{_styled(text, _BOLD)}  {note}"]
+
+
+def _lines(figures: Figures, width: int) -> Iterator[str]:
+    yield from _table(wording.tokenizers_table(figures), indent="")
+    for one in figures.tokenizers:
+        if one.pieces is not None:
+            yield from _heading(f"Text: {plain(one.name)}", wording.text_summary(one.pieces))
+            yield from _cuts(one.pieces, width)
+            yield from _merges(one.pieces)
+    if figures.corpora:
+        yield from _heading("Corpora")
+        yield from _table(wording.corpora_table(figures))
+        yield from _heading("Compression", wording.cost_note(figures))
+        yield from _table(wording.usage_table(figures))
+    if failures := wording.failures_table(figures).rows:
+        yield from _heading("First failed round trips")
+        for name, corpus, place, original, decoded in failures:
+            yield f"  {name} on {corpus}: {place}"
+            yield f"    {original or '(nothing)'}  came back as  {decoded or '(nothing)'}"
+    for one in wording.with_curves(figures):
+        yield from _heading(f"Bytes per token by vocabulary size: {plain(one.name)}")
+        yield from _table(wording.curve_table(one))
+    for one in figures.tokenizers:
+        yield from _heading(f"Warnings: {plain(one.name)}")
+        yield from _findings(one, width)
+    yield from _heading("Tokens by length")
+    yield from _table(wording.lengths_table(figures))
+
+
+def _table(table: Table, indent: str = "  ") -> Iterator[str]:
+    titles = [title.split("\n") for title in table.header]
+    height = max(map(len, titles))
+    header = list(zip(*([""] * (height - len(title)) + title for title in titles), strict=True))
+    rows = [*header, *table.rows]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for number, row in enumerate(rows):
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        line = "  ".join(
+            cell + gap if at < table.labels else gap + cell
+            for at, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+        ).rstrip()
+        yield indent + (_styled(line, _FAINT) if number < height else line)
+
+
+def _wrapped(items: Iterable[str], indent: int, width: int, gap: str = " ") -> Iterator[str]:
+    line: list[str] = []
+    used = indent
+    for item in items:
+        if line and used + _width(item) > width:
+            yield " " * indent + gap.join(line)
+            line, used = [], indent
+        line.append(item)
+        used += _width(item) + len(gap)
+    if line:
+        yield " " * indent + gap.join(line)
+
+
+def _cuts(pieces: list[Piece], width: int) -> Iterator[str]:
+    tints = itertools.cycle(_TINTS)
+    items = []
+    for piece in pieces:
+        items.append(_styled(wording.CUT, _FAINT))
+        items += [_styled(visible(token.data), next(tints)) for token in piece.tokens]
+    yield from _wrapped(items[1:], 2, width)
+    ids = (_styled(str(token.id), _FAINT) for piece in pieces for token in piece.tokens)
+    yield from _wrapped(ids, 2, width)
+
+
+def _symbols(tokens: Iterable[Token], marked: int | None = None) -> str:
+    shown = enumerate(visible(token.data) for token in tokens)
+    return " ".join(_styled(text, _TINTS[1]) if at == marked else text for at, text in shown)
+
+
+def _merges(pieces: list[Piece]) -> Iterator[str]:
+    rows = []
+    for piece in wording.merged_pieces(pieces):
+        rows.append(["", "", _symbols(piece.symbols) if wording.is_short(piece) else ""])
+        for merge, left, right, symbols in wording.replay(piece):
+            pair = f"{visible(left.data)} + {visible(right.data)}"
+            after = _symbols(symbols, merge.position) or _symbols([merge.token], 0)
+            rows.append([f"{merge.rank:>7,}", pair, after])
+    if rows:
+        yield ""
+        yield from _table(Table(["   rank", "merge", "gives"], rows, 3))
+
+
+def _findings(one: TokenizerFigures, width: int) -> Iterator[str]:
+    indent = 2 + _TITLE_WIDTH
+    for finding in wording.findings(one):
+        yield from textwrap.wrap(
+            finding.sentence,
+            max(width, 2 * indent),
+            initial_indent=f"  {finding.title:<{_TITLE_WIDTH}}",
+            subsequent_indent=" " * indent,
+        )
+        examples = (
+            " ".join(map(_styled, map(wording.example, tokens), itertools.cycle(_TINTS)))
+            for tokens in finding.examples
+        )
+        yield from _wrapped(examples, indent, width, gap="   ")

@@ -1,0 +1,216 @@
+"""The tables and sentences that the terminal and the page share.
+
+Users' text gets here through `plain` or `visible`, so no string from this module has a control
+character, a change of direction or an invisible character in it.
+"""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gputok.report.figures import (
+    Figures,
+    Merge,
+    Obstacle,
+    Piece,
+    Token,
+    TokenizerFigures,
+    TokenSet,
+)
+
+SPACE, CUT, _CARRIER = "\u2423", "\u2502", "\u25cc"
+LAST_LENGTH = 16  # longer tokens share one count
+_SHOWN_SYMBOLS = 24  # of a longer piece, a step shows only the pair that merges
+_LONGEST_EXAMPLE = 32
+
+_OBSTACLES: dict[Obstacle, str] = {
+    "bytes": "UTF-8 text cannot hold these bytes",
+    "model": "the model spells their text with other tokens",
+    "pipeline": "in each text tried, normalizing, splitting or an added token got in the way",
+}
+_DIGIT_RULES = {
+    "single": "Each digit is a token.",
+    "from_left": "Groups of {}, from the left, so a group's place value depends on what follows.",
+    "from_right": "Groups of {}, from the right.",
+    "whole": "A number is one token.",
+    "irregular": "Irregular groups of up to {}, so numbers of one length split in different ways.",
+    "lost": "Some digits are unknown or dropped.",
+}
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1  # this many columns hold names, and the others numbers
+
+
+class Finding(NamedTuple):
+    title: str
+    sentence: str
+    examples: list[list[Token]]
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":  # a byte that is no character
+        return f"\\x{ord(character) & 0xFF:02x}"
+    return f"\\u{ord(character):04x}" if "\x80" <= character <= "\xff" else ascii(character)[1:-1]
+
+
+def plain(text: str) -> str:
+    """A name or a path, with what cannot be seen written as an escape."""
+    return "".join(sign if sign.isprintable() else _escape(sign) for sign in text)
+
+
+def visible(data: bytes, most: int | None = None) -> str:
+    """A token's bytes, such that no two tokens look alike for their spaces or escapes."""
+    text = data.decode(errors="surrogateescape")
+    kept = text[:most]
+    shown = "".join(_escape(sign) if sign in f"\\{SPACE}{CUT}" else sign for sign in kept)
+    shown = plain(shown).replace(" ", SPACE)
+    if shown and unicodedata.category(shown[0]).startswith("M"):
+        shown = _CARRIER + shown
+    return shown + ("\u2026" if kept != text else "")
+
+
+def example(token: Token) -> str:
+    return visible(token.data, _LONGEST_EXAMPLE)
+
+
+def number(value: float | None, form: str = ".2f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def share(value: float | None) -> str:
+    return "<0.01%" if value and value < 0.0001 else "0" if value == 0 else number(value, ".2%")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tokenizers_table(figures: Figures) -> Table:
+    rows = [
+        [plain(one.name), one.family, f"{one.size:,}", f"{one.size - one.ordinary_tokens:,}"]
+        for one in figures.tokenizers
+    ]
+    return Table(["tokenizer", "family", "tokens", "special"], rows, 2)
+
+
+def corpora_table(figures: Figures) -> Table:
+    header = ["documents", "bytes", "characters", "words"]
+    header += ["skipped"] if any(corpus.skipped for corpus in figures.corpora) else []
+    rows = [[plain(c.name), *(f"{getattr(c, key):,}" for key in header)] for c in figures.corpora]
+    return Table(["corpus", *header], rows)
+
+
+def usage_table(figures: Figures) -> Table:
+    rows = [
+        [
+            "" if place else plain(corpus.name),
+            plain(one.name),
+            f"{usage.tokens:,}",
+            number(usage.bytes_per_token),
+            number(usage.tokens_per_word),
+            number(usage.relative_cost),
+            share(usage.vocabulary_used),
+            share(usage.unknown_rate),
+            share(usage.fallback_rate),
+            f"{usage.round_trip_failures:,}",
+        ]
+        for at, corpus in enumerate(figures.corpora)
+        for place, one in enumerate(figures.tokenizers)
+        for usage in [one.corpora[at]]
+    ]
+    header = ["corpus", "tokenizer", "tokens", "bytes/\ntoken", "tokens/\nword", "relative\ncost"]
+    header += ["vocabulary\nused", "unknown", "fallback", "failed\nround trips"]
+    return Table(header, rows, 2)
+
+
+def cost_note(figures: Figures) -> str:
+    basis = "for the same content" if figures.parallel else "per character"
+    return f"Relative cost is tokens {basis}, against those of {plain(figures.corpora[0].name)}."
+
+
+def failures_table(figures: Figures) -> Table:
+    rows = [
+        [
+            plain(one.name),
+            plain(usage.corpus),
+            f"{plain(failure.place)}, character {failure.character:,}",
+            visible(failure.original.encode()),
+            visible(failure.decoded.encode()),
+        ]
+        for one in figures.tokenizers
+        for usage in one.corpora
+        if (failure := usage.first_failure)
+    ]
+    return Table(["tokenizer", "corpus", "place", "original", "decoded"], rows, 5)
+
+
+def with_curves(figures: Figures) -> list[TokenizerFigures]:
+    return [one for one in figures.tokenizers if one.corpora and one.corpora[0].curve]
+
+
+def curve_table(one: TokenizerFigures) -> Table:
+    sizes = [f"{point.size:,}" for point in one.corpora[0].curve]
+    rows = [[plain(u.corpus), *(number(p.bytes_per_token) for p in u.curve)] for u in one.corpora]
+    return Table(["size", *sizes], rows)
+
+
+def length_counts(one: TokenizerFigures) -> dict[str, int]:
+    """How many tokens have each length in bytes."""
+    counts = Counter(min(length, LAST_LENGTH) for length in one.byte_lengths)
+    return {f"{n}{'+' * (n == LAST_LENGTH)}": counts[n] for n in range(1, LAST_LENGTH + 1)}
+
+
+def lengths_table(figures: Figures) -> Table:
+    columns = [length_counts(one) for one in figures.tokenizers]
+    rows = [[length, *(f"{counts[length]:,}" for counts in columns)] for length in columns[0]]
+    return Table(["bytes", *(plain(one.name) for one in figures.tokenizers)], rows)
+
+
+def findings(one: TokenizerFigures) -> Iterator[Finding]:
+    def each(tokens: TokenSet) -> list[list[Token]]:
+        return [[token] for token in tokens.examples]
+
+    if one.longest:
+        most, least = (one.byte_lengths[one.longest[at].id] for at in (0, -1))
+        span = counted(most, "byte") if most == least else f"{most:,} down to {least:,} bytes"
+        yield Finding("Longest", f"These have {span}.", [[token] for token in one.longest])
+    if one.unused is not None:
+        part = share(one.unused.count / max(1, one.ordinary_tokens))
+        sentence = f"{counted(one.unused.count, 'token')} ({part}) in none of the corpora."
+        yield Finding("Unused", sentence, each(one.unused))
+    for obstacle, tokens in one.unreachable.items():
+        if tokens.count:
+            sentence = f"{counted(tokens.count, 'token')}: {_OBSTACLES[obstacle]}."
+            yield Finding("Unreachable", sentence, each(tokens))
+    if not any(tokens.count for tokens in one.unreachable.values()):
+        yield Finding("Unreachable", "None found.", [])
+    rule = _DIGIT_RULES[one.digits.rule].format(one.digits.longest_group)
+    whole = f"{one.digits.whole_below_1000:,} of the numbers below 1,000 stay whole."
+    yield Finding("Digits", f"{rule} {whole}", one.digits.examples)
+
+
+def merged_pieces(pieces: list[Piece]) -> list[Piece]:
+    """Each piece that has merges, once."""
+    return list({tuple(piece.symbols): piece for piece in pieces if piece.merges}.values())
+
+
+def replay(piece: Piece) -> Iterator[tuple[Merge, Token, Token, list[Token]]]:
+    """Each merge, its two halves, and the symbols after it unless there are too many to show."""
+    symbols = list(piece.symbols)
+    for merge in piece.merges:
+        left, right = symbols[merge.position : merge.position + 2]
+        symbols[merge.position : merge.position + 2] = [merge.token]
+        yield merge, left, right, list(symbols) if is_short(piece) else []
+
+
+def is_short(piece: Piece) -> bool:
+    return len(piece.symbols) <= _SHOWN_SYMBOLS
+
+
+def text_summary(pieces: list[Piece]) -> str:
+    tokens = sum(len(piece.tokens) for piece in pieces)
+    return f"{counted(tokens, 'token')} in {counted(len(pieces), 'piece')}"
