@@ -1,8 +1,9 @@
 """TokenLoader on the CPU, against a DataLoader whose workers encode with tokenizers and pack.
 
-Both make "hf" batches from one epoch of the prose corpus, on the same cores, each in a fresh
-process. The clock runs from making the loader to its last batch; loading the tokenizer is outside
-it. Run benchmarks/fetch_data.py first.
+Both make "hf" batches from the prose corpus, on the same cores, each in a fresh process. The clock
+runs from making the loader to its last batch; loading the tokenizer is outside it. TokenLoader goes
+through one epoch, and the DataLoader stops after --peer-batches, of which an epoch has about 930.
+Run benchmarks/fetch_data.py first.
 """
 
 import argparse
@@ -73,11 +74,11 @@ def check() -> Row:
     return {"batches_compared": mine.stats.steps}
 
 
-def time_peer() -> Row:
+def time_peer(count: int) -> Row:
     dataset = PackedText()
     start = time.perf_counter()
-    batches = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=CORES)
-    tokens = sum(batch["input_ids"].numel() for batch in batches)
+    batches = iter(torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=CORES))
+    tokens = sum(batch["input_ids"].numel() for batch in itertools.islice(batches, count))
     seconds = time.perf_counter() - start
     return {"loader": "DataLoader", "packing": "concat", "tokens": tokens, "seconds": seconds}
 
@@ -129,12 +130,13 @@ def main() -> None:
         "--output", type=Path, default=Path(__file__).parent / "results/loader.json"
     )
     parser.add_argument("--repeats", type=int, default=3, help="of TokenLoader's runs")
-    parser.add_argument("--memory-epochs", type=int, default=10)
+    parser.add_argument("--peer-batches", type=int, default=200)
+    parser.add_argument("--memory-epochs", type=int, default=6)
     arguments = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers already take every core
 
     checked = alone(check)
-    rows = [alone(time_peer)]
+    rows = [alone(time_peer, arguments.peer_batches)]
     peer = rows[0]["tokens"] / rows[0]["seconds"]
     print(f"DataLoader with tokenizers: {peer / 1e6:.2f} M tokens/s")
     for packing in ("concat", "best_fit"):

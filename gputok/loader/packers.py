@@ -168,8 +168,9 @@ class HostPacker(Packer):
 
     def _pack_rows(self, stretch: Stretch, outputs: list[Any], first_output: int) -> None:
         layout = self._layout
-        arguments = (*stretch.window.arrays, *outputs, stretch.first, first_output, layout.seq_len)
-        twins.pack_rows(stretch.rows, *arguments, layout.pad, layout.ignore_index, self._style)
+        arguments: list[Any] = [*stretch.window.arrays, *outputs, stretch.first, first_output]
+        arguments += [layout.seq_len, layout.pad, layout.ignore_index, self._style]
+        twins.pack_rows(stretch.rows, *arguments)
 
     def _mask_rows(self, rows: int, *arguments: Any) -> None:
         twins.mask_rows(rows, *arguments)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from gputok.batch import TokenBatch
 from gputok.loader.layout import Layout
@@ -14,7 +13,7 @@ from gputok.loader.mixing import Cursor, Lane, Window, windows
 from gputok.loader.rows import Rows, plan
 from gputok.loader.seeding import key_of
 from gputok.loader.shares import Chunk, Share, deal
-from gputok.loader.sources import PLACE_BITS, Numbers, Pile, Source
+from gputok.loader.sources import PLACE_BITS, Numbers, Pile, Source, as_arrow
 from gputok.loader.state import Quota
 
 # A saved state counts rows within a window, so these sizes are part of its format.
@@ -67,7 +66,8 @@ class Recipe:
         layout, lanes = self.layout, []
         for number, (share, cursor) in enumerate(zip(shares, cursors, strict=True)):
             chunks = ahead(share.chunks(cursor.place, cursor.document, check))
-            lanes.append(Lane(share, chunks, cursor, self.weights and self.weights[number], layout))
+            weight = None if self.weights is None else self.weights[number]
+            lanes.append(Lane(share, chunks, cursor, weight, layout))
         # A window that is larger than a small corpus would go through it many times over.
         text = sum(min(share.size, share.block_size) for share in shares)
         least = LEAST_FITTED_ROWS if layout.packing == "best_fit" else layout.batch_size
@@ -110,10 +110,11 @@ class _Lengths:
                 self._check()
                 if len(sizes):
                     tokens = self._source.encode(items, first + np.arange(len(sizes)), 0)
-                    piles.append(Pile(pa.array(tokens.lengths), sizes))
+                    piles.append(Pile(as_arrow(tokens.lengths), sizes))
                     first += len(sizes)
             self._known[unit] = piles
         return iter(self._known[unit])
 
     def encode(self, items: Any, numbers: Numbers, epoch: int) -> TokenBatch:
-        return TokenBatch(np.empty(0, np.int32), np.append(0, np.cumsum(items.to_numpy())), "cpu")
+        ends = np.cumsum(np.from_dlpack(items))
+        return TokenBatch(np.empty(0, np.int32), np.append(0, ends), "cpu")

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gputok.loader.seeding import key_of, shuffled
-from gputok.loader.sources import PLACE_BITS, Numbers, Pile, Source
+from gputok.loader.sources import PLACE_BITS, Numbers, Pile, Source, as_arrow
 
 # Enough text to repay a GPU's launches, and little enough to keep its scratch memory small.
 CHUNK_BYTES = 2 << 20
@@ -98,7 +99,7 @@ class Share:
                 limit = (ends[first - 1] if first else 0) + CHUNK_BYTES
                 last = max(first + 1, int(np.searchsorted(ends, limit, "right")))
                 chosen = order[first:last]
-                yield Chunk(place, first, items.take(chosen), numbers[chosen])
+                yield Chunk(place, first, pc.take(items, as_arrow(chosen)), numbers[chosen])
                 first = last
             first = 0
             del items
@@ -152,5 +153,6 @@ class Share:
                 if turn == start.claim:
                     mine &= places >= start.skip
                 if not mine.all():
-                    pile = Pile(pile.items.take(np.flatnonzero(mine)), pile.sizes[mine])
+                    kept = as_arrow(np.flatnonzero(mine))
+                    pile = Pile(pc.take(pile.items, kept), pile.sizes[mine])
                 yield turn, pile, unit << PLACE_BITS | places[mine]

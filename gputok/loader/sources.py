@@ -55,6 +55,12 @@ def _pile(data: NDArray[Any], offsets: Numbers) -> Pile:
     return Pile(items, np.diff(offsets))
 
 
+def as_arrow(numbers: Numbers) -> Any:
+    """`pa.array` would import pandas, which takes longer than many batches."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, buffer])
+
+
 def _bytes_of(items: Any) -> TextBatch:
     _, offsets, data = items.buffers()
     edges = np.frombuffer(offsets, np.int64, len(items) + 1, 8 * items.offset)
@@ -104,7 +110,7 @@ class TextSource:
         inputs, options = self._corpus._sources, self._corpus._options
         reading = options.field, options.format, options.split, options.separator
         digest = xxhash.xxh3_128(repr((*reading, options.delimiter, options.encoding)).encode())
-        digest.update(np.array([(*unit[:2], unit.size) for unit in self._units], "<i8"))
+        digest.update(np.array([(*unit[:2], unit.size) for unit in self._units], "<i8").tobytes())
         total = sum(item.size for item in inputs)
         sampled = total > _HASHED_BYTES
         places = [total * number // _HASHED_PLACES for number in range(_HASHED_PLACES)]

@@ -31,8 +31,14 @@ def mix(tmp_path):
         {"packing": "concat", "weights": [2, 3], "style": "shifted", "drop_last": True},
         {"packing": "concat", "style": "mlm"},
         {"packing": "best_fit", "weights": [2, 3]},
-        {"packing": "best_fit", "style": "megatron", "overlong": "drop", "varlen": True},
-        {"packing": "pad", "weights": [2, 3], "overlong": "truncate"},
+        {
+            "packing": "best_fit",
+            "style": "megatron",
+            "overlong": "drop",
+            "seq_len": 40,
+            "batch_size": 4,
+        },
+        {"packing": "pad", "weights": [2, 3], "overlong": "truncate", "batch_size": 7},
         {"packing": "pad", "weights": [2, 3], "rank": 1, "world_size": 2},
     ],
     ids=str,
@@ -40,7 +46,8 @@ def mix(tmp_path):
 def test_restoring_after_every_batch_gives_the_uninterrupted_sequence(mix, options):
     def make():
         corpora = [gputok.Corpus(path) for path in mix]
-        return loader(corpora, seq_len=16, batch_size=11, epochs=3, shuffle_size=1500, **options)
+        usual = {"seq_len": 16, "batch_size": 11, "epochs": 3, "shuffle_size": 1500}
+        return loader(corpora, **usual | options)
 
     whole = make()
     expected = [(plain(batch), whole.stats) for batch in whole]
