@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gputok import formats
 from gputok.backends.engine import Engine
+from gputok.backends.sampling import Sampler, Sampling
 from gputok.backends.settings import Settings
 from gputok.batch import TextBatch, TokenBatch
 from gputok.batch.intake import as_text_batch
@@ -124,6 +125,10 @@ class Tokenizer:
         eos: Token | None = None,
         errors: str = "strict",
         offsets: bool | Unit = False,
+        dropout: float | None = None,
+        alpha: float | None = None,
+        seed: int | None = None,
+        first_index: int = 0,
     ) -> TokenBatch:
         """The ids of a sequence of str or bytes, or of an Arrow, NumPy or pandas column.
 
@@ -131,20 +136,26 @@ class Tokenizer:
         Invalid UTF-8 in bytes raises, or with `errors="replace"` becomes U+FFFD.
         `pairs` has a second text for each of `texts`, and the batch then has `type_ids`.
         With `offsets`, the batch has `spans`: in characters, or with "bytes" in UTF-8 bytes.
+        `dropout` (BPE) or `alpha` (Unigram) samples a segmentation. With a `seed`, a document's
+        depends only on that and on its index, which is counted from `first_index`.
         """
         options = self._options(
             allowed_special=allowed_special, add_special_tokens=add_special_tokens, bos=bos, eos=eos
         )
         unit = unit_of(offsets)
+        sampling = Sampling.checked(self._definition, dropout, alpha, seed, first_index)
+        if unit and sampling:
+            raise InputError("offsets cannot be combined with dropout or alpha. Leave one out.")
         if pairs is not None:
             both = as_text_batch(texts, errors=errors), as_text_batch(pairs, errors=errors)
             items = self._pair_items(add_special_tokens, bos, eos)
-            joined = self._encode_pairs(*both, EncodeOptions(options.allowed_special), items)
+            unframed = EncodeOptions(options.allowed_special)
+            joined = self._encode_pairs(*both, unframed, items, sampling)
             if unit:
                 joined._spans = self._span_finder.find_in_pairs(both, joined, options, unit)
             return joined
         documents = as_text_batch(texts, errors=errors)
-        batch = self._encode(documents, options)
+        batch = self._sample(documents, options, sampling)
         if unit:
             batch._spans = self._span_finder.find(documents, batch, options, unit)
         return batch
@@ -155,19 +166,17 @@ class Tokenizer:
         *,
         add_generation_prompt: bool = False,
         allowed_special: AllowedSpecial = (),
-        template: str | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> "ChatBatch":
         """The ids of conversations through the chat template, and a mask of the assistant's.
 
         A special token's text in a message is ordinary text unless `allowed_special` has it.
-        `template` replaces the model's, and `variables` are further names that it can read.
+        `variables` are further names that the template can read.
         """
         from gputok.chat import ChatEncoder
 
         allowed = self._allowed_ids(allowed_special)
-        encoder = ChatEncoder(self, template, allowed, add_generation_prompt, variables)
-        return encoder.encode(conversations)
+        return ChatEncoder(self, allowed, add_generation_prompt, variables).encode(conversations)
 
     @lazy
     def _span_finder(self) -> SpanFinder:
@@ -192,14 +201,35 @@ class Tokenizer:
     def _encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
         return self._engine.encode(texts, options)
 
+    def _sample(
+        self, texts: TextBatch, options: EncodeOptions, sampling: Sampling | None, stream: int = 0
+    ) -> TokenBatch:
+        if sampling is None:
+            return self._encode(texts, options)
+        keys = sampling.keys(len(texts), stream)
+        return self._sampler.encode(texts, options, sampling.strength, keys)
+
+    @lazy
+    def _sampler(self) -> Sampler:
+        return Sampler(self._engine)
+
     def _encode_pairs(
-        self, first: TextBatch, second: TextBatch, options: EncodeOptions, items: list[Item]
+        self,
+        first: TextBatch,
+        second: TextBatch,
+        options: EncodeOptions,
+        items: list[Item],
+        sampling: Sampling | None = None,
     ) -> PairBatch:
         if len(first) != len(second):
             raise InputError(
                 f"pairs needs {len(first)} texts, as many as texts, not {len(second)}."
             )
-        return PairBatch(self._encode(first, options), self._encode(second, options), items)
+        return PairBatch(
+            self._sample(first, options, sampling),
+            self._sample(second, options, sampling, 1),
+            items,
+        )
 
     def _pair_items(self, with_template: bool, bos: Token | None, eos: Token | None) -> list[Item]:
         pair = self._definition.template.pair
@@ -407,6 +437,12 @@ class Tokenizer:
         """A tokenizer with these tokens added after the largest id. No old id changes."""
         definition = formats.with_tokens(self._definition, tokens, special=special)
         return Tokenizer(Engine(definition, self._engine.settings))
+
+    def with_chat_template(self, source: str) -> "Tokenizer":
+        """The same tokenizer with this Jinja text as its chat template."""
+        from gputok.chat import with_template
+
+        return Tokenizer(with_template(self._engine, source))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `X.json`, `X.tiktoken`, `X.model`, or a folder that transformers loads."""

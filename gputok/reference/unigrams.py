@@ -30,9 +30,13 @@ class UnigramEncoder:
         self._unknown_score = unknown_score(model)
 
     def encode(self, piece: str) -> list[int]:
+        return self.ids_of(self._best_path(piece))
+
+    def ids_of(self, path: list[tuple[int | None, str]]) -> list[int]:
+        """A path is each token's id and text. None is an unknown character."""
         ids: list[int] = []
         unknowns = (None, self._model.unknown_id)
-        for is_unknown, group in groupby(self._best_path(piece), lambda step: step[0] in unknowns):
+        for is_unknown, group in groupby(path, lambda step: step[0] in unknowns):
             steps = list(group)
             if is_unknown and (len(steps) > 1 or steps[0][0] is None):
                 text = "".join(text for _, text in steps)

@@ -28,11 +28,6 @@ Joins read_joins(nb::handle vocabulary) {
   return {bits.size() ? bits.data() : nullptr};
 }
 
-Unigrams read_unigrams(nb::handle vocabulary) {
-  return {read_characters(vocabulary), field<double>(vocabulary, "scores").data(),
-          scalar<double>(vocabulary, "unknown_score")};
-}
-
 // The nodes, two words each, and the index of the one that `stem` leads to.
 nb::tuple build_trie(Array<u8> bytes, Array<u32> offsets, nb::bytes stem) {
   const std::string_view text(stem.c_str(), stem.size());
@@ -129,6 +124,24 @@ Binder binder([](nb::module_& module) {
 
 }  // namespace
 
+Unigrams read_unigrams(nb::handle vocabulary) {
+  return {read_characters(vocabulary), field<double>(vocabulary, "scores").data(),
+          scalar<double>(vocabulary, "unknown_score")};
+}
+
+CharacterPairs read_character_pairs(nb::handle vocabulary) {
+  const auto pair_table = [&](const char* name) {
+    const Array<u64> slots = field<u64>(vocabulary, name);
+    return PairTable{slots.data(), u32(slots.size() - 1)};
+  };
+  return {read_characters(vocabulary),
+          pair_table("symbols"),
+          pair_table("pairs"),
+          reinterpret_cast<const RankedMerge*>(field<u32>(vocabulary, "merges").data()),
+          scalar<u32>(vocabulary, "places"),
+          scalar<bool>(vocabulary, "fuse_unknown")};
+}
+
 std::unique_ptr<Model> read_character_model(nb::handle vocabulary) {
   if (nb::hasattr(vocabulary, "continuing_node")) {
     return std::make_unique<WordPieceModel>(WordPieces{read_characters(vocabulary),
@@ -136,18 +149,8 @@ std::unique_ptr<Model> read_character_model(nb::handle vocabulary) {
                                                        scalar<u32>(vocabulary, "most_characters")});
   }
   if (nb::hasattr(vocabulary, "merges")) {
-    const auto pair_table = [&](const char* name) {
-      const Array<u64> slots = field<u64>(vocabulary, name);
-      return PairTable{slots.data(), u32(slots.size() - 1)};
-    };
-    const CharacterPairs tables{
-        read_characters(vocabulary),
-        pair_table("symbols"),
-        pair_table("pairs"),
-        reinterpret_cast<const RankedMerge*>(field<u32>(vocabulary, "merges").data()),
-        scalar<u32>(vocabulary, "places"),
-        scalar<bool>(vocabulary, "fuse_unknown")};
-    return std::make_unique<CharacterPairModel>(tables, read_joins(vocabulary));
+    return std::make_unique<CharacterPairModel>(read_character_pairs(vocabulary),
+                                                read_joins(vocabulary));
   }
   if (scalar<bool>(vocabulary, "single_precision")) {
     return std::make_unique<DraftModel>(read_unigrams(vocabulary), read_joins(vocabulary));
