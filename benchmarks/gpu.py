@@ -25,10 +25,10 @@ import regex
 from gputok import formats
 from gputok.backends.cpu import CpuBackend
 from gputok.backends.gpu import diagnosis, geometry, open_backend, sources
+from gputok.backends.gpu.declarations import Declarations
 from gputok.backends.gpu.machine_code import ARCHITECTURES, compile_cuda
 from gputok.backends.gpu.pipeline import GpuBackend
 from gputok.backends.gpu.planning import Limits, SubBatch
-from gputok.backends.gpu.workbench import KERNEL_FILES
 from gputok.batch import TextBatch
 from gputok.compiler import compile_definition
 from gputok.definition import Definition, EncodeOptions
@@ -207,13 +207,15 @@ def occupancy(threads: int, registers: int, shared_bytes: int) -> float:
     return min(by_registers, by_shared, 2048 // threads, 32) * threads / 2048
 
 
-def compile_rows(backend: GpuBackend) -> Iterator[Row]:
+def compile_rows() -> Iterator[Row]:
+    source = sources.cuda_source()
+    bounds = {kernel.name: bound for kernel, bound in Declarations(source).kernels()}
     for architecture in ARCHITECTURES:
-        for name, code in compile_cuda(sources.cuda_source(*KERNEL_FILES), architecture).items():
+        for name, code in compile_cuda(source, architecture).items():
             row: Row = {"kernel": name, "architecture": architecture, "registers": code.registers}
             row |= {"shared_bytes": code.shared_bytes, "local_bytes": code.local_bytes}
             if architecture == 90:
-                threads = backend._bench.module[name].max_threads
+                threads = bounds[name] or 1024
                 row["occupancy"] = occupancy(threads, code.registers, code.shared_bytes)
             yield row
 
@@ -248,7 +250,7 @@ def main() -> None:
         for row in timed_rows(backend, host, documents):
             keep("rehearsed" if emulated else "timed", {"corpus": corpus, **row})
     if emulated and hardware["nvrtc"]:
-        for row in compile_rows(backend):
+        for row in compile_rows():
             keep("compiled", row)
 
 
