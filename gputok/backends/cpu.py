@@ -66,7 +66,8 @@ class CpuBackend:
         return self._encode(texts, "RAW", options)
 
     def _should_prepare(self, texts: TextBatch) -> bool:
-        if self.tables.normalizer_is_local and not self.tables.prefix_space:
+        is_local = self.tables.normalizer is None or self.tables.normalizer_is_local
+        if is_local and not self.tables.prefix_space:
             return False
         if not 0 < len(texts) <= _FEW_DOCUMENTS_A_THREAD * self.threads:
             return False

@@ -80,7 +80,8 @@ def _get(fields: dict[int, Value], number: int, default: T) -> T:
 
 
 def _read(data: bytes, file: Field) -> Definition:
-    tokens, scores = [], []
+    tokens: list[bytes] = []
+    scores: list[float] = []
     ids: dict[int, list[int]] = {kind: [] for kind in Kind}
     parts: dict[int, dict[int, Value]] = {}
     for number, value in read_fields(data):

@@ -91,8 +91,9 @@ def _read_model(model: Field, kind: str, byte_level: bool) -> Model:
 
 def _numbering(model: Model, vocab: Any) -> tuple[Mapping[str, int], int]:
     """The id of each spelling, and the number of entries in the file's `vocab`."""
-    is_list = isinstance(model, UnigramModel)
-    return character_models.ids_by_spelling(model) if is_list else vocab, len(vocab)
+    if isinstance(model, UnigramModel):
+        return character_models.ids_by_spelling(model), len(vocab)
+    return vocab, len(vocab)
 
 
 def _check_first_prefix(
@@ -133,12 +134,12 @@ def write_tokenizer_json(definition: Definition) -> dict[str, Any]:
     added = tuple(sorted(definition.added_tokens, key=lambda token: token.id))
     vocab, size = _numbering(definition.model, model["vocab"])
     if renumber(added, vocab, size) != added:
-        if isinstance(definition.model, UnigramModel):
+        if not isinstance(definition.model, BytePairModel):
             raise UnsupportedError(
-                "tokenizer.json numbers a Unigram model's added tokens one after another, and "
+                "tokenizer.json numbers this model's added tokens one after another, and "
                 "these leave a gap; give them the next free ids, or pickle the tokenizer instead"
             )
-        vocab = model["vocab"] = _pin_ids(added, vocab, model.get("ignore_merges", True))
+        vocab = model["vocab"] = _pin_ids(added, vocab, model["ignore_merges"])
     for token in added:
         if token.verbatim and any(
             getattr(s, "add_dummy_prefix", 0) for s in definition.normalizers

@@ -70,8 +70,8 @@ def rewrite(token: bytes, step: Decoder, first: bool, last: bool) -> bytes:
             if not first:
                 continues = token.startswith(prefix.encode())
                 token = token.removeprefix(prefix.encode()) if continues else b" " + token
-            for old, new in _CLEANUPS if cleanup else ():
-                token = token.replace(old, new)
+            for loose, tidy in _CLEANUPS if cleanup and b" " in token else ():
+                token = token.replace(loose, tidy)
             return token
         case SuffixDecoder(suffix):
             return token.replace(suffix.encode(), b"" if last else b" ") if suffix else token

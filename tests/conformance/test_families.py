@@ -63,10 +63,48 @@ def test_one_text_and_a_long_document_on_the_cpu(name):
         subject.check([long, "a b"], special=True)
 
 
-@pytest.mark.parametrize("name", families.PUBLISHED)
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_random_pipelines(device):
+    chance = random.Random(0)
+    model = families.unigram_model([*texts.WORDS, "▁▁", "▁the", "_", *texts.SPACES])
+    cutters = [
+        *("Whitespace", "WhitespaceSplit", "BertPreTokenizer"),
+        {"type": "Punctuation", "behavior": "MergedWithNext"},
+        oracles.split("[a-h]", "Removed"),
+    ]
+    normalizers = [{"type": "NFKC"}, {"type": "Lowercase"}, families.replace("a", "bc")]
+    normalizers += [{"type": "Prepend", "prepend": "x"}, families.replace("  ", " ")]
+    added = [oracles.added_token("<T>", lstrip=True), oracles.added_token("qz", normalized=True)]
+    for seed in range(40):
+        prepend = chance.choice(["always", "first", "first", "never"])
+        marker = families.metaspace(
+            prepend, cuts=chance.random() < 0.5, sign=chance.choice("▁_é😀")
+        )
+        before, after = (chance.sample(cutters, chance.randrange(2)) for _ in range(2))
+        steps = chance.sample(normalizers[: 4 + (prepend != "first")], chance.randrange(3))
+        steps = [] if before and prepend == "first" else steps
+        content = families.tokenizer_json(model, [*before, marker, *after], steps, None, added)
+        case = families.FamilyCase(content)
+        documents = texts.nasty_texts(seed, 60, ["<T>", "▁", "qz"], longest=10)
+        found = gputok.load(case.definition, device=device).encode_batch(documents)
+        assert found.backend == device
+        oracles.assert_same_ids(documents, found.tolist(), case.encode(documents))
+
+
+def test_a_long_document_under_a_normalizer_that_does_nothing():
+    idle = dict.fromkeys(
+        ["clean_text", "handle_chinese_chars", "strip_accents", "lowercase"], False
+    )
+    model = families.word_piece_model(texts.WORDS)
+    content = families.tokenizer_json(model, ["Whitespace"], [{"type": "BertNormalizer", **idle}])
+    tok = gputok.load(families.FamilyCase(content).definition, device="cpu")
+    short = tok.encode("the<|endoftext|>", allowed_special="all")
+    assert tok.encode("the<|endoftext|>" * 40_000, allowed_special="all") == short * 40_000
+
+
+# XLM-R has T5's pipeline, and takes ten times as long to load.
+@pytest.mark.parametrize("name", [name for name in families.PUBLISHED if "xlmr" not in name])
 def test_quick_share(name, device):
-    if name.startswith("xlmr") and device != "cpu":
-        name = name.replace("xlmr", "t5")  # the same pipeline, in a tenth of the time
     subject = Subject(name, device)
     subject.check_corpora(QUICK_BYTES[device])
     subject.check_seeded_text(200 if device == "cpu" else 30)
@@ -101,7 +139,7 @@ def test_corpora(name, device):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", families.PUBLISHED)
+@pytest.mark.parametrize("name", [*families.PUBLISHED, "tiny-suffix", "tiny-affixes"])
 def test_every_code_point(name):
     lines = [f"a{chr(point)}b {chr(point)} " for point in texts.code_points()]
     Subject(name, "cpu").check(["".join(lines[at : at + 256]) for at in range(0, len(lines), 256)])

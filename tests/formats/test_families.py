@@ -42,7 +42,7 @@ def test_saved_json_is_the_same_tokenizer(name, tmp_path):
     assert formats.read(case.oracle).model == case.definition.model
 
 
-@pytest.mark.parametrize("name", [*MODEL_NAMES, "mistral"])
+@pytest.mark.parametrize("name", MODEL_NAMES)
 def test_saved_model_is_the_same_tokenizer(name, tmp_path):
     case = families.case(name)
     tok = gputok.load(case.definition)

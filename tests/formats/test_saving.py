@@ -159,8 +159,8 @@ def test_failed_save_leaves_the_old_files(tmp_path, monkeypatch):
 
 def test_path_of_no_known_format_is_refused(tmp_path):
     (tmp_path / "notes").write_text("mine")
-    for name in ("tokenizer.model", "notes"):
-        with pytest.raises(InputError, match=r"X\.json, X\.tiktoken or a folder"):
+    for name in ("vocab.txt", "notes"):
+        with pytest.raises(InputError, match=r"X\.json, X\.tiktoken, X\.model or a folder"):
             formats.write(listed().definition, tmp_path / name)
 
 

@@ -174,16 +174,15 @@ def test_bad_folder(folder, files, message):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("mistral-v1.model", "SentencePiece"),
-        ("hub/t5/spiece.model", "SentencePiece"),
+        ("mistral-v1.model", "CharacterPair"),
+        ("hub/t5/spiece.model", "Unigram"),
         ("hub/t5", "Unigram"),
         ("hub/bert", "WordPiece"),
         ("hub/bert/vocab.txt", "WordPiece"),
     ],
 )
-def test_other_kinds_of_model_are_refused_by_name(name, kind):
-    with pytest.raises(UnsupportedError, match=kind):
-        formats.read(data.vocabulary(name))
+def test_other_kinds_of_model_are_told_by_content(name, kind):
+    assert type(formats.read(data.vocabulary(name)).model).__name__ == f"{kind}Model"
 
 
 def test_options_that_do_not_apply_are_refused(folder):

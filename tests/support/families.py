@@ -97,6 +97,10 @@ def fallback_decoder(*more: dict[str, Any]) -> dict[str, Any]:
     return {"type": "Sequence", "decoders": steps}
 
 
+def _sequence(steps: Sequence[dict[str, Any]], key: str) -> dict[str, Any] | None:
+    return {"type": "Sequence", key: steps} if len(steps) > 1 else next(iter(steps), None)
+
+
 def tokenizer_json(
     model: dict[str, Any],
     stages: Sequence[dict[str, Any] | str] = (),
@@ -109,8 +113,8 @@ def tokenizer_json(
     return {
         "version": "1.0",
         "added_tokens": [added_token("<|endoftext|>", special=True), *added],
-        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps else None,
+        "normalizer": _sequence(normalizers, "normalizers"),
+        "pre_tokenizer": _sequence(steps, "pretokenizers"),
         "decoder": decoder,
         "model": model,
         **more,
