@@ -2,10 +2,10 @@
 
     python benchmarks/bulk.py [--peers PYTHON] [--megabytes N] [--output FILE]
 
-PYTHON needs `pip install gigatoken datatrove "tokenizers<1" orjson`. Each run is a fresh process
-with GPT-2's tokenizer and every core, on a file that is in the page cache. Loading the tokenizer is
-timed apart. gputok's time covers reading, encoding, checksums and syncing to disk; datatrove does
-not sync, and gigatoken writes nothing. Every timed run's ids are compared with gputok's.
+PYTHON needs gigatoken, and this Python needs datatrove. Each run is a fresh process with GPT-2's
+tokenizer and every core, on a file that is in the page cache. Loading the tokenizer is timed apart.
+gputok's time covers reading, encoding, checksums and syncing to disk; datatrove does not sync, and
+gigatoken writes nothing. Every timed run's ids are compared with gputok's.
 """
 
 import argparse
@@ -149,7 +149,7 @@ def run_all(arguments: argparse.Namespace, scratch: str) -> list[Row]:
     if "datatrove" in arguments.against:  # once, because it takes minutes
         share = arguments.datatrove_megabytes
         start = first_megabytes(corpus, share, scratch) if share else file
-        rows += race("datatrove", start, 1, arguments.peers, scratch)
+        rows += race("datatrove", start, 1, sys.executable, scratch)
     for copies in dict.fromkeys((1, arguments.copies)):
         row = in_new_process(sys.executable, "gputok", [file] * copies, 2, scratch)
         rows.append({"cell": "memory", **row})
@@ -174,7 +174,7 @@ def summarize(rows: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
+    parser.add_argument("--peers", default=sys.executable, help="a Python that has gigatoken")
     parser.add_argument("--against", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--megabytes", type=int, help="use only the start of the corpus")
     parser.add_argument("--datatrove-megabytes", type=int, help="the same, for the slow peer")
