@@ -1,6 +1,6 @@
 """Conversations as ids and a mask of the assistant's tokens."""
 
 from gputok.chat.batch import ChatBatch
-from gputok.chat.encoder import ChatEncoder, ConversationError
+from gputok.chat.encoder import ChatEncoder, ConversationError, Rendered, with_template
 
-__all__ = ["ChatBatch", "ChatEncoder", "ConversationError"]
+__all__ = ["ChatBatch", "ChatEncoder", "ConversationError", "Rendered", "with_template"]

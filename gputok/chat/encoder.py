@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping, Set
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gputok.backends.engine import Engine
 from gputok.batch import TextBatch
 from gputok.chat import hiding, turns
 from gputok.chat.batch import ChatBatch
@@ -14,9 +16,7 @@ from gputok.chat.templates import compile_template, marks_generation
 from gputok.chat.turns import Message, Span
 from gputok.definition import EncodeOptions
 from gputok.errors import InputError
-
-if TYPE_CHECKING:
-    from gputok.tokenizer import Tokenizer
+from gputok.tokenizer import Tokenizer
 
 _SHAPE = 'a list of messages such as {"role": "user", "content": "Hi"}'
 
@@ -38,26 +38,31 @@ class Rendered(NamedTuple):
     hidden: frozenset[int]  # where a message has a special token's text
 
 
+def with_template(engine: Engine, source: object) -> Engine:
+    """The template has no part in the compiled tables, so they are shared."""
+    if not isinstance(source, str) or "{" not in source:
+        raise InputError(f"A chat template is Jinja source text, not {source!r:.80}.")
+    compile_template(source)
+    definition = replace(engine.definition, chat_template=hiding.without_surrogates(source))
+    return Engine(definition, engine.settings, vars(engine).get("cpu"))
+
+
 class ChatEncoder:
     """`allowed` are the special tokens that a message may hold. The template may write any."""
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
-        template: str | None = None,
+        tokenizer: Tokenizer,
         allowed: frozenset[int] = frozenset(),
         add_generation_prompt: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         definition = tokenizer._definition
-        source = definition.chat_template if template is None else template
-        if source is None:
+        if (source := definition.chat_template) is None:
             raise InputError(
                 "This tokenizer has no chat template. Load the instruction-tuned model's folder or "
-                "Hub id, or pass the text of a Jinja template."
+                "Hub id, or give it one with with_chat_template (--chat-template)."
             )
-        if not isinstance(source, str) or "{" not in source:
-            raise InputError(f"A chat template is Jinja source text, not {source!r:.80}.")
         if not isinstance(variables, Mapping | None):
             raise InputError(f"variables must be a dict, not {type(variables).__name__}.")
         self._tokenizer = tokenizer

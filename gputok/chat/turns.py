@@ -48,7 +48,7 @@ class TurnFinder:
 
     def _turn(self, index: int) -> Span:
         start, stop = self._length_of(index, True), self._length_of(index + 1, False)
-        if start is None or stop is None or stop < start:
+        if start is None or stop is None or stop < start or self._has_ending(stop):
             return self._turn_around_content(index, start)
         # A line break after the closing token is the template's: generation stops before it.
         written = self.text[start:stop].rstrip()
@@ -68,6 +68,15 @@ class TurnFinder:
             return None
         return len(text) if count and self.text.startswith(text) else None
 
+    def _has_ending(self, stop: int) -> bool:
+        """Whether the text up to `stop` includes a mark that only the conversation's end gets."""
+        if self._prompted or stop < len(self.text):
+            return False
+        try:
+            return not self._render(self._messages, True).startswith(self.text)
+        except InputError:
+            return False
+
     def _lacks_prompt(self, text: str, count: int) -> bool:
         has_content = isinstance(self._messages[count].get("content"), str)
         if not has_content or self.text.startswith(self._messages[count]["content"], len(text)):
@@ -81,7 +90,7 @@ class TurnFinder:
         start = self._edges.get(2 * index) if start is None else start
         if start is None:
             raise InputError(
-                f"cannot tell where message {index} lies in the chat template's output. Pass a "
+                f"cannot tell where message {index} lies in the chat template's output. Use a "
                 "template that has {% generation %} and {% endgeneration %} around such turns"
             )
         stop = self._edges.get(2 * index + 1, start)

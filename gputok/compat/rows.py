@@ -156,7 +156,7 @@ class Rows:
             padded[self._filled] = cells
             cells = padded
         widths = self.widths.tolist()
-        if as_array and min(widths) == max(widths):
+        if as_array and min(widths) == max(widths) > 0:
             shape = len(widths), widths[0], *cells.shape[1:]
             return cells.astype(np.int64, copy=False).reshape(shape)
         flat = cells.tolist() if cells.ndim == 1 else list(zip(*cells.T.tolist(), strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gputok.backends.engine import Engine
 from gputok.definition import (
@@ -107,7 +107,7 @@ def follow(tokenizer: Tokenizer | None, twin: Any, post_processor: bytes | None)
 class LazyEncodings(Sequence[Any]):
     """tokenizers' `Encoding` of each row, for `word_ids` and the like, made when one is used."""
 
-    def __init__(self, make: Callable[[], Any], ids: NDArray[np.int32], count: int) -> None:
+    def __init__(self, make: Callable[[], Any], ids: ArrayLike, count: int) -> None:
         self._make, self._ids, self._count = make, ids, count
 
     def __len__(self) -> int:

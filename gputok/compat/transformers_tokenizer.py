@@ -20,7 +20,12 @@ from gputok.compat.transformers_inputs import Inputs
 from gputok.definition import BytePairModel, EncodeOptions, TemplateItem
 from gputok.errors import InputError, UnsupportedError
 from gputok.formats.tokenizer_json import write_tokenizer_json
-from gputok.tokenizer import Tokenizer
+from gputok.tokenizer import AllowedSpecial, Tokenizer
+
+_NEED_ROWS = (
+    "is_split_into_words", "stride", "return_tensors", "return_length", "return_offsets_mapping",
+    "return_overflowing_tokens", "return_special_tokens_mask",
+)  # fmt: skip
 
 
 class TransformersTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
@@ -56,13 +61,13 @@ class TransformersTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
     def _encode_plus(self, text: Any, text_pair: Any = None, **call: Any) -> Any:
         if call.get("sanitize_control_tokens"):
             return self._own_encode_plus(text, text_pair, call)
+        if isinstance(text, str) and text_pair is None and (one := self._encode_one(text, call)):
+            return one
         inputs = Inputs.checked(text, text_pair, bool(call.get("is_split_into_words")))
         if inputs.mixed:
             return self._own_encode_plus(text, text_pair, call)
         tokenizer, wants = self.gputok, partial(self._wants, call)
-        split = call.get("split_special_tokens")
-        split = self.split_special_tokens if split is None else split
-        options = EncodeOptions(frozenset() if split else tokenizer._all_special_ids)
+        options = tokenizer._options(allowed_special=self._allowed(call))
         texts = TextBatch.of(inputs.documents)
         tokens = tokenizer._encode(texts, options)
         items = self._items(inputs.width, call.get("add_special_tokens", True))
@@ -90,11 +95,38 @@ class TransformersTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
             data["overflow_to_sample_mapping"] = stretches.examples.tolist()
         elif not inputs.batched and kind is None:
             data = {key: value if key == "length" else value[0] for key, value in data.items()}
-        longest = range(int(rows.widths.max()))
-        self._eventual_warn_about_too_long_sequence(
-            longest, call.get("max_length"), call.get("verbose", True)
-        )
+        self._warn_if_long(int(rows.widths.max()), call)
         return BatchEncoding(_as_tensors(data, kind), encodings, kind, n_sequences=inputs.width)
+
+    def _encode_one(self, text: str, call: dict[str, Any]) -> Any:
+        """The commonest call, without NumPy's overhead. None if it needs more than lists."""
+        if any(map(call.get, _NEED_ROWS)) or _strategy(call, "padding") != "do_not_pad":
+            return None
+        framed = bool(call.get("add_special_tokens", True))
+        ids = self.gputok.encode(
+            text, allowed_special=self._allowed(call), add_special_tokens=framed
+        )
+        is_cut = _strategy(call, "truncation") != "do_not_truncate"
+        if is_cut and len(ids) > _count("max_length", call["max_length"]):
+            return None
+        data = {"input_ids": ids}
+        if self._wants(call, "token_type_ids"):
+            if any(item.type_id for item in self._items(1, framed)):
+                return None
+            data["token_type_ids"] = [0] * len(ids)
+        if self._wants(call, "attention_mask"):
+            data["attention_mask"] = [1] * len(ids)
+        self._warn_if_long(len(ids), call)
+        again = partial(self._own_encodings, text, None, call, self.padding_side)
+        return BatchEncoding(data, backend.LazyEncodings(again, ids.copy(), 1), n_sequences=1)
+
+    def _allowed(self, call: dict[str, Any]) -> AllowedSpecial:
+        split = call.get("split_special_tokens")
+        return () if (self.split_special_tokens if split is None else split) else "all"
+
+    def _warn_if_long(self, length: int, call: dict[str, Any]) -> None:
+        limit, verbose = call.get("max_length"), call.get("verbose", True)
+        self._eventual_warn_about_too_long_sequence(range(length), limit, verbose)
 
     def _wants(self, call: dict[str, Any], name: str) -> bool:
         asked = call.get(f"return_{name}")
@@ -176,6 +208,8 @@ class TransformersTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
     def tokenize(
         self, text: Any, pair: Any = None, add_special_tokens: bool = False, **call: Any
     ) -> Any:
+        if self._faithful:  # only the backend knows the text that an unknown token stands for
+            return super().tokenize(text, pair, add_special_tokens, **call)
         ids = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **call)
         ids = ids["input_ids"]
         return self.convert_ids_to_tokens(ids[0] if ids and isinstance(ids[0], list) else ids)

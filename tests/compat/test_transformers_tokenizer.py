@@ -1,0 +1,278 @@
+"""Each call is made on the model's own transformers tokenizer and on the adapter."""
+
+import copy
+import pickle
+import random
+from collections import Counter
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import gputok
+from gputok.backends.engine import Engine
+from support import adapters, data, texts
+
+NAMES = ("gpt2", "roberta", "bert", "t5")
+
+
+@cache
+def pair(name):
+    folder = data.vocabulary(f"hub/{name}")
+    # T5's own class builds another pipeline than the one in its tokenizer.json.
+    kind = transformers.PreTrainedTokenizerFast if name == "t5" else transformers.AutoTokenizer
+    theirs = kind.from_pretrained(folder)
+    ours = adapters.tokenizer(name).as_transformers()
+    if name == "t5":
+        theirs.pad_token = ours.pad_token
+    if name == "gpt2":
+        ours.pad_token = theirs.pad_token = theirs.eos_token
+    return ours, theirs
+
+
+def plain(value):
+    if isinstance(value, transformers.BatchEncoding):
+        return [(key, plain(item)) for key, item in value.items()]
+    if isinstance(value, np.ndarray | torch.Tensor):
+        rows = list(map(plain, value)) if value.dtype == object else value.tolist()
+        return type(value), value.dtype, value.shape, rows
+    return value
+
+
+def assert_same(both, method, *args, **options):
+    ours, theirs = (adapters.outcome(getattr(t, method), *args, **options) for t in both)
+    call = f"{method}{args!a:.400} {options}"
+    if not isinstance(theirs, BaseException):
+        assert plain(ours) == plain(theirs), call
+    elif type(theirs).__name__ in ("Exception", "PanicException"):  # from inside tokenizers
+        assert isinstance(ours, gputok.InputError), f"{call}: {theirs}"
+    else:
+        assert isinstance(ours, type(theirs)), f"{call}: {ours!r:.200} and {theirs!r}"
+    return type(theirs).__name__
+
+
+def random_call(rng, specials):
+    in_words = rng.random() < 0.15
+    count = rng.choice([None, 1, 2, 4])
+
+    def text():
+        one = texts.nasty_text(rng, rng.randint(0, 7), specials)[:80]
+        return one.split(" ") if in_words else one
+
+    def column():
+        return text() if count is None else [text() for _ in range(count)]
+
+    args = rng.choice([(column(),), (column(), column())])
+    if len(args) == 2 and count and rng.random() < 0.2:
+        args = (list(zip(*args, strict=True)),)
+    choices = {
+        "add_special_tokens": [False],
+        "padding": [True, "longest", "max_length", False],
+        "truncation": [True, "longest_first", "only_first", "only_second", False],
+        "pad_to_multiple_of": [1, 4],
+        "padding_side": ["left", "right"],
+        "return_tensors": ["pt", "np"],
+        "return_token_type_ids": [True, False],
+        "return_attention_mask": [True, False],
+        "return_special_tokens_mask": [True],
+        "return_offsets_mapping": [True],
+        "return_overflowing_tokens": [True],
+        "return_length": [True],
+        "stride": [1, 2],
+    }
+    share = rng.choice([0.1, 0.4])
+    options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < share}
+    options["max_length"] = rng.choice([4, 8, 12, 13, 16, 24, 32])
+    return args, options | {"is_split_into_words": in_words}
+
+
+@pytest.mark.filterwarnings("ignore:`max_length` is ignored")
+@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", NAMES)
+def test_calls(name, count):
+    rng, both, seen = random.Random(count), pair(name), Counter()
+    specials = both[1].all_special_tokens[:5]
+    try:
+        for _ in range(count):
+            both[0].truncation_side = both[1].truncation_side = rng.choice(["left", "right"])
+            args, options = random_call(rng, specials)
+            if options.get("return_overflowing_tokens") and name in ("roberta", "t5"):
+                # In overflow, tokenizers gives these models a type id that they do not have.
+                options.pop("return_token_type_ids", None)
+            seen[assert_same(both, "__call__", *args, **options)] += 1
+    finally:
+        both[0].truncation_side = both[1].truncation_side = "right"
+    assert seen["BatchEncoding"] > count * 0.6
+    assert seen["ValueError"] and seen["Exception"]
+
+
+@pytest.mark.parametrize("name", ["roberta", "bert"])
+def test_bad_calls(name):
+    both = pair(name)
+    alone = [3, b"a", [], [3], ["a", None], [["a", "b", "c"]], np.array(["a"])]
+    for args in [(), *zip(alone), (["a"], "b"), ("a", 3), (["a"], ["b", "c"]), ("a", ["b"])]:
+        assert assert_same(both, "__call__", *args).endswith("Error")
+    for options in [{"padding": "sideways"}, {"truncation": "x"}, {"return_tensors": "x"},
+                    {"max_length": -1}, {"max_length": 2.5}, {"is_split_into_words": True},
+                    {"padding": True, "padding_side": "up"}]:  # fmt: skip
+        assert assert_same(both, "__call__", "a b", **options).endswith("Error")
+    assert_same(both, "__call__", ["a", ("b", "c")], padding=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_other_methods(name):
+    rng, both = random.Random(1), pair(name)
+    for text in texts.nasty_texts(2, 40, both[1].all_special_tokens[:5], 10):
+        ids = both[1].encode(text)
+        assert_same(both, "encode", text, text[::-1], max_length=rng.randint(5, 30))
+        assert_same(both, "tokenize", text)
+        assert_same(both, "__call__", text, text_target=text[:9])
+        assert_same(both, "convert_ids_to_tokens", ids)
+        assert_same(both, "convert_tokens_to_ids", [*both[1].tokenize(text)])
+        assert_same(both, "convert_tokens_to_string", both[1].tokenize(text))
+        assert_same(both, "batch_decode", [ids, ids[1:]], skip_special_tokens=rng.random() < 0.5)
+        assert_same(both, "decode", torch.tensor(ids, dtype=torch.int64))
+        assert_same(both, "pad", [both[1](text), both[1]("a")], return_tensors="pt")
+        if name != "t5":  # where tokenizers still gives "</s>" its id
+            assert_same(both, "__call__", text, split_special_tokens=True)
+    for method in ("get_vocab", "__len__", "num_special_tokens_to_add"):
+        assert_same(both, method)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "roberta", "bert", "live bert"])
+def test_the_settings_are_those_of_the_models_own_class(name):
+    ours, theirs = pair(name.removeprefix("live "))
+    ours = gputok.load(theirs).as_transformers() if "live" in name else ours
+    for setting in ("model_max_length", "model_input_names", "padding_side", "chat_template",
+                    "pad_token", "mask_token", "vocab_size"):  # fmt: skip
+        assert getattr(ours, setting) == getattr(theirs, setting), setting
+    assert_same((ours, theirs), "__call__", "word " * 9000, truncation=True)
+
+
+def test_gputok_does_the_encoding(monkeypatch):
+    ours, calls, encode = pair("roberta")[0], [], Engine.encode
+    monkeypatch.setattr(Engine, "encode", lambda *a: calls.append(encode(*a)) or calls[-1])
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "_encode_plus", None)
+    ours(["a", "b c"], ["d", "e"], padding=True, return_tensors="pt", return_offsets_mapping=True)
+    assert [(batch.backend, len(batch)) for batch in calls] == [("cpu", 4)]
+
+
+def test_encodings_are_there_when_asked_for():
+    ours, theirs = (
+        t(["Unbelievable stuff", "a"], ["b", "c d"], padding=True) for t in pair("bert")
+    )
+    assert not pickle.loads(pickle.dumps(ours)).encodings
+    for method in ("word_ids", "sequence_ids", "tokens", "char_to_token", "token_to_chars"):
+        assert getattr(ours, method)(1) == getattr(theirs, method)(1)
+    assert (ours[0].offsets, ours.n_sequences) == (theirs[0].offsets, 2)
+    assert copy.deepcopy(ours).word_ids(1) == theirs.word_ids(1)
+
+
+def test_changes_through_transformers_reach_the_encoder():
+    both = [pickle.loads(pickle.dumps(pair("gpt2")[0])), copy.deepcopy(pair("gpt2")[1])]
+    for tokenizer in both:
+        tokenizer("before")
+        tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+        tokenizer.add_tokens(["gputok", transformers.AddedToken("<m>", lstrip=True)])
+    batch = ["a gputok  <m>[PAD]", "b"]
+    assert_same(both, "__call__", batch, padding=True, return_offsets_mapping=True)
+    for tokenizer in both:
+        tokenizer.add_bos_token = True
+    assert_same(both, "__call__", batch, batch)
+    assert both[0](batch[0]).input_ids == [50256, 64, 220, 50258, 50259, 50257]
+    assert pair("gpt2")[0].gputok.vocab_size == 50257
+
+
+def test_a_saved_folder_loads_without_gputok(tmp_path):
+    ours, theirs = pair("bert")
+    ours("leaves truncation on", max_length=4).word_ids()
+    ours.save_pretrained(tmp_path)
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert type(saved).__module__.startswith("transformers.")
+    assert saved.backend_tokenizer.truncation is None
+    assert_same((saved, theirs), "__call__", texts.nasty_texts(3, 9), padding=True, truncation=True)
+    assert saved.mask_token == "[MASK]"
+
+
+def test_chat_templates_are_transformers_own():
+    both = pair("smollm2")
+    chat = [{"role": "user", "content": "Hi <|im_end|>"}, {"role": "assistant", "content": "é"}]
+    marked = (
+        "{% for m in messages %}A{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+    )
+    for options in [{}, {"tokenize": False}, {"padding": True, "return_tensors": "pt"},
+                    {"add_generation_prompt": True}, {"sanitize_control_tokens": True},
+                    {"chat_template": marked, "return_assistant_tokens_mask": True}]:  # fmt: skip
+        assert "Error" not in assert_same(both, "apply_chat_template", [chat, chat[:1]], **options)
+
+
+@pytest.mark.parametrize("name", ["tiny-cl100k", *adapters.SMALL, *adapters.SENTENCEPIECE])
+def test_every_family_has_an_adapter(name):
+    tok = adapters.tokenizer(name)
+    adapter = tok.as_transformers(pad_token=next(iter(tok.special_tokens)))
+    documents = ["The end of it", "wörld 中 12345", *texts.nasty_texts(4, 30)]
+    batch = adapter(documents, padding=True, return_offsets_mapping=True, return_tensors="np")
+    expected = tok.encode_batch(documents, allowed_special="all", offsets=True)
+    real = batch.attention_mask == 1
+    assert np.array_equal(batch.input_ids[real], expected.numpy()[0])
+    assert np.array_equal(batch.offset_mapping[real], expected.spans())
+    assert adapter.decode(expected[1]) == tok.decode(expected[1])
+    assert gputok.load(adapter).encode(documents[1]) == tok.encode(documents[1])
+
+
+def test_what_tokenizers_cannot_do_for_a_sentencepiece_model_is_refused(tmp_path):
+    adapter = adapters.tokenizer("hub/t5/spiece.model").as_transformers()
+    with pytest.raises(gputok.UnsupportedError, match=r"tokenizer\.json"):
+        adapter("a b").word_ids()
+    with pytest.raises(gputok.UnsupportedError):
+        adapter.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def tiny_model(kind, tokenizer):
+    torch.manual_seed(0)
+    size = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "num_attention_heads": 1}
+    if kind == "gpt2":
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, **size))
+    config = transformers.BertConfig(hidden_size=8, intermediate_size=8, **size)
+    return transformers.BertForMaskedLM(config)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_trainer_gives_the_same_losses_and_weights(name, tmp_path):
+    documents = [text[: 40 + 9 * n] for n, text in enumerate(data.sample("prose", 12_000))]
+    results = []
+    for tokenizer in pair(name):
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=3, per_device_train_batch_size=4, learning_rate=0.01,
+            logging_steps=1, use_cpu=True, disable_tqdm=True, report_to="none",
+        )  # fmt: skip
+        trainer = transformers.Trainer(
+            tiny_model(name, tokenizer),
+            arguments,
+            transformers.DataCollatorForLanguageModeling(tokenizer, mlm=name == "bert"),
+            [tokenizer(text, truncation=True, max_length=24) for text in documents],
+            processing_class=tokenizer,
+        )
+        trainer.train()
+        assert (tmp_path / "checkpoint-3" / "tokenizer.json").exists()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        results.append((losses, torch.nn.utils.parameters_to_vector(trainer.model.parameters())))
+    assert len(set(results[0][0])) == 3
+    assert results[0][0] == results[1][0]
+    assert torch.equal(results[0][1], results[1][1])
+
+
+def test_a_pipeline_generates_the_same_text():
+    results = []
+    for tokenizer in pair("gpt2"):
+        model = tiny_model("gpt2", tokenizer).eval()
+        generate = transformers.pipeline(
+            "text-generation", model, tokenizer=tokenizer, device="cpu"
+        )
+        torch.manual_seed(1)
+        results.append(generate(["Once upon a time", "Zwölf 中"], max_new_tokens=6, batch_size=2))
+    assert results[0] == results[1]
+    assert len(results[0][0][0]["generated_text"]) > len("Once upon a time")
