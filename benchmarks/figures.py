@@ -1,0 +1,167 @@
+"""The tables of the suites in cells.py."""
+
+import statistics
+from collections.abc import Callable
+
+from formatting import number, spread, table, times
+from results import RIVALS, Measured, Row, cells, grouped, read
+
+FIGURES: dict[str, Callable[[], str]] = {}
+
+
+def figure(function: Callable[[], str]) -> Callable[[], str]:
+    FIGURES[function.__name__] = function
+    return function
+
+
+def speed(cell: Measured, engine: str) -> str:
+    if error := cell.error(engine):
+        return "wrong ids" if "ids differ" in error else "fails"
+    return spread(cell.speeds(engine))
+
+
+def summary(rows: list[Row]) -> str:
+    """One cell in a line, for progress."""
+    (cell,) = grouped(rows)
+    return ", ".join(f"{engine} {speed(cell, engine)}" for engine in cell.runs) + " MB/s"
+
+
+def mean_ratio(name: str) -> float:
+    return statistics.geometric_mean(filter(None, (cell.ratio(*RIVALS) for cell in cells(name))))
+
+
+def speeds(name: str, slow: str | None = None) -> str:
+    engines = ["gputok", *RIVALS, *filter(None, [slow])]
+    engines = [engine for engine in engines if any(engine in cell.runs for cell in cells(name))]
+    rows = [
+        [
+            cell.vocabulary,
+            cell.text,
+            *(speed(cell, engine) for engine in engines),
+            times(cell.ratio(*RIVALS)),
+            *([times(cell.ratio(slow))] if slow else []),
+        ]
+        for cell in cells(name)
+    ]
+    head = ["vocabulary", "text", *engines, "to the best peer", *([f"to {slow}"] if slow else [])]
+    return table(head, rows)
+
+
+@figure
+def machine() -> str:
+    results = read("first-pass")
+    versions = {
+        row["engine"].split()[0]: row["version"] for row in results["rows"] if "version" in row
+    }
+    listed = ", ".join(f"{engine} {version}" for engine, version in versions.items())
+    cores, cpu = results["hardware"]["cores"], results["hardware"]["cpu"]
+    return (
+        f"Measured on {cores} cores ({cpu}) with Python {results['versions']['python']}, {listed}."
+    )
+
+
+@figure
+def first_pass() -> str:
+    mean = times(mean_ratio("first-pass"))
+    return f"{speeds('first-pass', 'tiktoken')}\n\nGeometric mean to the best peer of each cell: {mean}."
+
+
+@figure
+def other_text() -> str:
+    return f"{speeds('other-text')}\n\nGeometric mean: {times(mean_ratio('other-text'))}."
+
+
+@figure
+def second_pass() -> str:
+    def both(cell: Measured, engine: str) -> str:
+        again = cell.speeds(engine, "second_seconds")
+        memory = number(cell.median(engine, "pass_mb"))
+        return f"{number(statistics.median(again))} / {memory}" if again else ""
+
+    engines = ["gputok", *RIVALS]
+    rows = [
+        [
+            cell.vocabulary,
+            cell.text,
+            *(both(cell, engine) for engine in engines),
+            times(cell.ratio(*RIVALS, field="second_seconds")),
+        ]
+        for cell in cells("first-pass")
+    ]
+    return table(["vocabulary", "text", *engines, "speed to the best peer"], rows)
+
+
+@figure
+def loading() -> str:
+    def both(vocabulary: str, engine: str) -> str:
+        own = [cell for cell in cells("first-pass") if cell.vocabulary == vocabulary]
+        seconds, memory = (
+            [value for cell in own for value in cell.values(engine, field)]
+            for field in ("load_seconds", "load_mb")
+        )
+        return f"{spread(seconds)} / {number(statistics.median(memory))}" if seconds else ""
+
+    engines = ["gputok", *RIVALS, "tiktoken"]
+    vocabularies = dict.fromkeys(cell.vocabulary for cell in cells("first-pass"))
+    rows = [[name, *(both(name, engine) for engine in engines)] for name in vocabularies]
+    return table(["vocabulary", *engines], rows)
+
+
+FIGURES |= {
+    "batches": lambda: speeds("batches"),
+    "short": lambda: speeds("short", "tiktoken"),
+    "decoding": lambda: speeds("decoding", "tiktoken"),
+    "long": lambda: speeds("long"),
+    "families": lambda: speeds("families", "tokenizers 0.23"),
+}
+
+
+@figure
+def threads() -> str:
+    measured = cells("threads")
+    rows = []
+    for one, two in zip(measured[::2], measured[1::2], strict=True):
+        alone, together = one.speeds("gputok"), two.speeds("gputok")
+        gain = statistics.median(together) / statistics.median(alone)
+        rows.append([one.text, spread(alone), spread(together), times(gain)])
+    return table(["text", "one thread", "two threads", "gain"], rows)
+
+
+@figure
+def stream() -> str:
+    (row,) = read("stream")["rows"]
+    return f"Peak MB in each eighth: {', '.join(map(str, row['peak_mb_each_134_mb']))}."
+
+
+@figure
+def training() -> str:
+    engines = list(dict.fromkeys(engine for cell in cells("training") for engine in cell.runs))
+    rows = [
+        [
+            cell.text,
+            *(
+                f"{spread(cell.values(engine, 'seconds'))} / {number(cell.median(engine, 'process_mb'))}"
+                for engine in engines
+            ),
+            times(cell.ratio("gigabpe")),
+            times(cell.ratio("tokenizers 0.23")),
+        ]
+        for cell in cells("training")
+    ]
+    return table(["text", *engines, "to gigabpe", "to tokenizers 0.23"], rows)
+
+
+@figure
+def headline() -> str:
+    def span(name: str, *peers: str) -> str:
+        ratios = list(filter(None, (cell.ratio(*peers) for cell in cells(name))))
+        return f"{min(ratios):.1f} to {max(ratios):.1f} times"
+
+    return (
+        f"- **Encoding** new text on the CPU is {mean_ratio('first-pass'):.1f} times as fast as the "
+        f"best of gigatoken, tokenizers 1.0 and\n  fastokens (the geometric mean of 16 cells, which "
+        f"range from {span('first-pass', *RIVALS)}), and\n  {span('first-pass', 'tiktoken')} as "
+        f"fast as tiktoken.\n- **Training** on the CPU is {span('training', 'gigabpe')} as fast as "
+        f"gigabpe, and {span('training', 'tokenizers 0.23')} as fast as\n  tokenizers, with the "
+        "same merges."
+    )

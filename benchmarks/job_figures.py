@@ -1,0 +1,102 @@
+"""The tables of the benchmarks that are scripts of their own."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from formatting import number, spread, table, times
+from results import Row, read
+
+
+def _by(rows: Iterable[Row], *fields: str) -> dict[tuple[Any, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[field] for field in fields)].append(row)
+    return groups
+
+
+def _rates(rows: list[Row], amount: str) -> list[float]:
+    return [row[amount] / row["seconds"] / 1e6 for row in rows]
+
+
+def bulk() -> str:
+    groups = _by(read("bulk")["rows"], "cell", "engine")
+    memory = groups.pop(("memory", "gputok"))
+    rows = []
+    for peer in dict.fromkeys(cell for cell, _ in groups):
+        ours, theirs = (_rates(groups[peer, engine], "input_bytes") for engine in ("gputok", peer))
+        first = groups[peer, peer][0]
+        ratio = times(statistics.median(ours) / statistics.median(theirs))
+        size = number(first["input_bytes"] / 1e6)
+        rows.append([f"{peer} {first['version']}", size, spread(ours), spread(theirs), ratio])
+    peaks = " and ".join(
+        f"{row['peak_mb']} MB on {number(row['input_bytes'] / 1e6)} MB of input" for row in memory
+    )
+    head = ["peer", "input, MB", "gputok, MB/s", "the peer, MB/s", "ratio"]
+    return f"{table(head, rows)}\n\nPeak memory with two workers is {peaks}."
+
+
+def loader() -> str:
+    results = read("loader")
+    groups = _by(results["rows"], "loader", "packing")
+    peer = statistics.median(_rates(groups["DataLoader", "concat"], "tokens"))
+    rows = [
+        [*key, spread(rates := _rates(runs, "tokens")), times(statistics.median(rates) / peer)]
+        for key, runs in groups.items()
+    ]
+    memory = results["memory"]
+    peaks = ", ".join(map(str, memory["peak_mb_each_tenth"]))
+    return (
+        f"{table(['loader', 'packing', 'million tokens a second', 'ratio'], rows)}\n\n"
+        f"Peak MB added in each tenth of {memory['tokens'] / 1e6:.0f} million tokens: {peaks}."
+    )
+
+
+def adapters() -> str:
+    rows = [
+        [row["case"], row["vocabulary"], list(row["seconds"])[1], times(row["ratio"])]
+        for row in read("adapters")["rows"]
+    ]
+    return table(["call", "vocabulary", "peer", "median ratio"], rows)
+
+
+def unigram() -> str:
+    groups = _by(read("unigram")["rows"], "text", "vocab_size", "engine")
+    rows = []
+    for text, size in dict.fromkeys(key[:2] for key in groups):
+        ours, theirs = groups[text, size, "gputok"], groups[text, size, "sentencepiece"]
+        seconds = [[row["seconds"] for row in runs] for runs in (ours, theirs)]
+        more = ours[0]["held_out_tokens"] / theirs[0]["held_out_tokens"] - 1
+        ratio = times(statistics.median(seconds[1]) / statistics.median(seconds[0]))
+        megabytes = number(ours[0]["training_bytes"] / 1e6)
+        rows.append([text, megabytes, f"{size:,}", *map(spread, seconds), ratio, f"{more:+.1%}"])
+    head = ["text", "MB", "tokens", "gputok, s", "sentencepiece, s", "ratio", "held-out tokens"]
+    return table(head, rows)
+
+
+def gpu_counted() -> str:
+    results = read("gpu-counted")
+    rows = [
+        [
+            *(row[name] for name in ("corpus", "launches", "host_waits", "traffic_per_byte")),
+            row["hottest_atomic"],
+            spread(staging["speed_over_memcpy"]),
+        ]
+        for row, staging in zip(results["counted"], results["staging"], strict=True)
+    ]
+    head = ["text", "launches", "host waits", "device bytes a byte", "atomics on one address"]
+    return table([*head, "staging, to memcpy"], rows)
+
+
+def gpu_timed() -> str:
+    results = read("gpu")
+    rows = [[row["corpus"], row["path"], number(row["gb_per_s"])] for row in results["timed"]]
+    gpus = ", ".join(results["hardware"]["gpus"])
+    return f"On {gpus}, with {results['vocabulary']}:\n\n{table(['text', 'path', 'GB/s'], rows)}"
+
+
+FIGURES: dict[str, Callable[[], str]] = {
+    function.__name__: function
+    for function in (bulk, loader, adapters, unigram, gpu_counted, gpu_timed)
+}
