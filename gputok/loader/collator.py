@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gputok.backends.engine import Engine
+from gputok.backends.sampling import Sampler, Sampling, checked_strength
 from gputok.batch import TextBatch, TokenBatch
 from gputok.batch.intake import as_text_batch
 from gputok.batch.padding import import_torch
@@ -25,6 +26,7 @@ class Collator:
 
     An example is a `str`, `bytes`, or a mapping with the text under `field`, whose other fields
     are collated as torch would. With `labels`, the batch also has those of a causal model.
+    `dropout` or `alpha` samples segmentations, seeded for each batch from torch's generator.
     """
 
     def __init__(
@@ -39,6 +41,8 @@ class Collator:
         pad: Token | None = None,
         allowed_special: AllowedSpecial = (),
         add_special_tokens: bool = False,
+        dropout: float | None = None,
+        alpha: float | None = None,
         multiple_of: int | None = None,
         padding_side: Literal["left", "right"] = "right",
         truncation_side: Literal["left", "right"] = "right",
@@ -49,6 +53,7 @@ class Collator:
         self._options = options = tok._options(
             allowed_special=allowed_special, add_special_tokens=add_special_tokens, bos=bos, eos=eos
         )
+        self._strength = checked_strength(tok._definition, dropout, alpha)
         self._padding: dict[str, Any] = {
             "pad": padding_id(tok, pad, options),
             "max_length": max_length,
@@ -62,7 +67,7 @@ class Collator:
         TokenBatch._from_lists([], "cpu", **frame).padded(**self._padding)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_worker_engine"}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_worker")}
 
     def __call__(self, examples: Sequence[Any]) -> dict[str, Any]:
         """Tensors on the CPU."""
@@ -113,13 +118,27 @@ class Collator:
         threads = engine.settings.threads or 1
         return engine.changed(dataclasses.replace(engine.settings, device=device, threads=threads))
 
-    def _batch(self, texts: TextBatch, device: Any, others: dict[str, Any]) -> dict[str, Any]:
+    @lazy
+    def _worker_sampler(self) -> Sampler:
+        return Sampler(self._worker_engine)
+
+    def _tokens(self, texts: TextBatch, on_gpu: bool) -> TokenBatch:
         torch = import_torch()
         in_worker = torch.utils.data.get_worker_info() is not None
-        engine = self._worker_engine if in_worker else self._tokenizer._engine
+        if self._strength is None:
+            engine = self._worker_engine if in_worker else self._tokenizer._engine
+            return engine.encode(texts, self._options, prefer_gpu=on_gpu)
+        # A DataLoader seeds this generator apart for each worker and epoch.
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        keys = Sampling(self._strength, seed).keys(len(texts))
+        sampler = self._worker_sampler if in_worker else self._tokenizer._sampler
+        return sampler.encode(texts, self._options, self._strength, keys)
+
+    def _batch(self, texts: TextBatch, device: Any, others: dict[str, Any]) -> dict[str, Any]:
+        torch = import_torch()
         on_gpu = device.type == "cuda"
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
-            tokens = engine.encode(texts, self._options, prefer_gpu=on_gpu)
+            tokens = self._tokens(texts, on_gpu)
         if device.type == "cpu":
             batch = {n: torch.from_numpy(a) for n, a in tokens.padded(**self._padding).items()}
         else:

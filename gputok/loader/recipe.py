@@ -77,13 +77,17 @@ class Recipe:
             yield window, plan(window, layout)
 
     def count(self, rank: int, drop_last: bool, check: Callable[[], None]) -> Quota:
-        """Plans every rank's rows, to find the steps that all can take. Text is encoded once."""
-        counted = dataclasses.replace(self, sources=[_Lengths(s, check) for s in self.sources])
+        """Plans every rank's rows, to find the steps that all can take.
+
+        Text is encoded once, unless it is sampled and so has other lengths in each epoch.
+        """
+        sources = [s if getattr(s, "sample", None) else _Lengths(s, check) for s in self.sources]
+        counted = dataclasses.replace(self, sources=sources)
         totals = []
         for shares in counted.shares():
             for share in shares:
-                assert isinstance(share.source, _Lengths)
-                share.source.keep_only({claim.unit for claim in share.claims})
+                if isinstance(share.source, _Lengths):
+                    share.source.keep_only({claim.unit for claim in share.claims})
             rows = tokens = 0
             for window, planned in counted.planned(shares, [Cursor()] * len(shares), check):
                 rows, tokens = rows + len(planned), tokens + window.consumed

@@ -21,6 +21,7 @@ from gputok.errors import GputokWarning, InputError, MismatchError
 from gputok.tokenizer import Tokenizer
 
 Numbers = NDArray[np.int64]
+Sample = Callable[[TextBatch, Numbers, int], TokenBatch]  # documents, their numbers and the epoch
 
 # A document's number is its unit's, then this many bits of its place in the unit. It is the same
 # on every rank and device, and in every epoch.
@@ -80,6 +81,7 @@ class TextSource:
         # Kept fields would be read for nothing.
         self._corpus = Corpus._of(inputs, dataclasses.replace(corpus._options, keep=()))
         self._encode = encode
+        self.sample: Sample | None = None  # used in place of `encode`
         self._units = self._corpus._units(max(unit_size, (corpus._size or 0) // _MOST_UNITS))
         self._warned = False
         self.unit_sizes = [unit.size for unit in self._units]
@@ -96,7 +98,8 @@ class TextSource:
 
     def encode(self, items: Any, numbers: Numbers, epoch: int) -> TokenBatch:
         try:
-            return self._encode(_bytes_of(items))
+            texts = _bytes_of(items)
+            return self.sample(texts, numbers, epoch) if self.sample else self._encode(texts)
         except MismatchError as error:
             if error.document is None:
                 raise

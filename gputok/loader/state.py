@@ -116,8 +116,9 @@ def _changes(old: dict[str, Any], new: Identity) -> list[str]:
     if old["tokenizer"] != new.tokenizer:
         changes.append("the tokenizer is a different one")
     for name, value in new.settings.items():
-        if old["settings"][name] != value:
-            changes.append(f"{name} was {old['settings'][name]!r:.80}, not {value!r:.80}")
+        # A setting that an older state lacks was off, which is None.
+        if (was := old["settings"].get(name)) != value:
+            changes.append(f"{name} was {was!r:.80}, not {value!r:.80}")
     # These settings also change how the data is cut into units.
     recut = any(old["settings"][n] != new.settings[n] for n in ("shuffle_size", "weights"))
     if len(old["data"]) != len(new.data):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from gputok.backends.sampling import checked_strength
 from gputok.batch.padding import import_torch
 from gputok.corpus import Corpus
 from gputok.corpus.options import parse_size
@@ -18,6 +19,7 @@ from gputok.loader.masking import Masking
 from gputok.loader.mixing import Cursor, nothing_to_learn
 from gputok.loader.placement import Placement
 from gputok.loader.recipe import Recipe, block_sizes, unit_size
+from gputok.loader.sampling import sample_sources
 from gputok.loader.seeding import key_of
 from gputok.loader.sources import StoredSource, TextSource, choose_options, gather
 from gputok.loader.state import Identity, Position, Stats
@@ -38,6 +40,8 @@ class TokenLoader:
         overlong: "split", "truncate" or "drop" a document that is longer than a row.
         max_padding: The share of padding above which "best_fit" cuts documents to fill its gaps.
         style: "hf", "shifted", "megatron" or "mlm".
+        dropout: With a BPE model, the chance that a merge is skipped, drawn anew in each epoch.
+        alpha: With a Unigram model, samples segmentations. The lower it is, the more they vary.
         predict_starts: Whether a document's first token is a target. By default it is only when
             `bos` is the sole separator.
         varlen: Gives one flat row, and the fields for variable-length attention.
@@ -67,6 +71,8 @@ class TokenLoader:
         pad: Token | None = None,
         allowed_special: AllowedSpecial = (),
         add_special_tokens: bool = False,
+        dropout: float | None = None,
+        alpha: float | None = None,
         predict_starts: bool | None = None,
         ignore_index: int = -100,
         varlen: bool = False,
@@ -92,6 +98,7 @@ class TokenLoader:
         self._seed = whole("seed", seed, -(2**63), 2**64 - 1)
         epochs = None if epochs is None else whole("epochs", epochs, 1)
         shuffle_size = parse_size(shuffle_size, "shuffle_size")
+        strength = checked_strength(tok._definition, dropout, alpha)
         inputs, shares = gather(sources, weights)
         options = choose_options(
             tok, inputs, bos=bos, eos=eos, allowed_special=allowed_special,
@@ -125,6 +132,8 @@ class TokenLoader:
             TextSource(item, encode, unit) if isinstance(item, Corpus) else StoredSource(item, unit)
             for item, unit in zip(inputs, map(unit_size, sizes), strict=True)
         ]
+        if strength is not None:
+            sample_sources(opened, tok, options, strength, self._seed)
         order = self._seed if shuffle else None
         self._recipe = Recipe(opened, sizes, shares, layout, order, epochs, world_size)
         self._shares = self._recipe.shares()[self._rank]
@@ -134,6 +143,8 @@ class TokenLoader:
             "bos": [*options.prefix],
             "eos": [*options.suffix],
             "allowed_special": key_of(*sorted(options.allowed_special)),
+            "dropout": None if dropout is None else strength,
+            "alpha": None if alpha is None else strength,
             "weights": shares,
             "shuffle": bool(shuffle),
             "shuffle_size": shuffle_size,
