@@ -26,6 +26,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra $<$<BOOL:${GPUTOK_WERROR}>:-Werror>)
+# No fused multiply-add, so that sums of floats are the same on x86, on Arm and in Python.
+target_compile_options(_native PRIVATE -ffp-contract=off)
 # Only this file uses more than the baseline instruction set, and it is chosen at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/loops/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mbmi;-mbmi2;-mpopcnt")

@@ -32,11 +32,18 @@ def train(
     vocab_size: Annotated[
         int, Option(metavar="N", help="All ids: bytes, special tokens and a base's count too.")
     ],
-    model: Annotated[str, Option(metavar="NAME", help="The kind of vocabulary.")] = "bpe",
+    model: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="bpe (byte-level), wordpiece, unigram, sentencepiece-bpe or classic-bpe.",
+        ),
+    ] = "bpe",
     pattern: Annotated[
         str | None,
         Option(
-            metavar="REGEX", help="A regex, or a name like gpt2. Default: the base's, or cl100k."
+            metavar="REGEX",
+            help="For bpe: a regex, or a name like gpt2. Default: the base's, or cl100k.",
         ),
     ] = None,
     special_token: Annotated[
@@ -45,19 +52,36 @@ def train(
     bos: Annotated[str | None, _role("starts a document")] = None,
     eos: Annotated[str | None, _role("ends a document")] = None,
     pad: Annotated[str | None, _role("pads a row")] = None,
-    min_frequency: Annotated[int, Option(metavar="N", help="Merge no rarer pair.")] = 0,
+    unk: Annotated[str | None, _role("stands for unknown text. Not for bpe")] = None,
+    mask: Annotated[str | None, _role("hides a token. Not for bpe")] = None,
+    min_frequency: Annotated[int, Option(metavar="N", help="Learn no rarer token.")] = 0,
     max_token_length: Annotated[
         int | None, Option(metavar="BYTES", help="Learn no longer token.")
     ] = None,
     normalizer: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="nfc, nfd, nfkc, nfkd, lowercase, strip_accents. May be repeated."
+            metavar="NAME",
+            help="nfc, nfd, nfkc, nfkd, lowercase, strip_accents, none. May be repeated.",
         ),
     ] = None,
     split_digits: Annotated[
         bool, Option("--split-digits", help="Make each digit a piece of its own.")
     ] = False,
+    character_coverage: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="Of the text, whose characters get tokens. Not for bpe."),
+    ] = None,
+    byte_fallback: Annotated[
+        bool | None,
+        Option(
+            "--byte-fallback/--no-byte-fallback",
+            help="Spell other characters in bytes. Default: sentencepiece-bpe does, unigram not.",
+        ),
+    ] = None,
+    score: Annotated[
+        str | None, Option(metavar="NAME", help="For wordpiece: frequency, or likelihood.")
+    ] = None,
     base: Annotated[
         str | None, Option(metavar="SOURCE", help="Extend this Hub id, tiktoken name or path.")
     ] = None,
@@ -89,7 +113,7 @@ def train(
     quiet: options.Quiet = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Train a byte-level BPE vocabulary, or extend one."""
+    """Train a vocabulary, or extend one."""
     if weight and len(weight) != len(inputs):
         raise InputError(
             f"Found {output.counted(len(weight), 'weight')} for "
@@ -111,10 +135,15 @@ def train(
         bos=bos,
         eos=eos,
         pad=pad,
+        unk=unk,
+        mask=mask,
         min_frequency=min_frequency,
         max_token_length=max_token_length,
         normalizer=normalizer or None,
         split_digits=split_digits,
+        character_coverage=character_coverage,
+        byte_fallback=byte_fallback,
+        score=score,
         base=old,
         weights=weight or None,
         memory_limit=memory_limit,
@@ -135,7 +164,7 @@ def train(
         "bytes of text": f"{record['corpus']['bytes']:,}",
         "distinct pieces": f"{record['corpus']['distinct_pieces']:,}",
         "counted on": tokenizer._backends["counting"],
-        "merged on": tokenizer._backends["merging"],
+        "pruned on" if model == "unigram" else "merged on": tokenizer._backends["merging"],
         "seconds": f"{seconds:.2f}",
         "saved": ", ".join([*outputs, *records]),
     }

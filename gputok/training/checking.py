@@ -4,6 +4,7 @@ from itertools import zip_longest
 
 from gputok.errors import MismatchError
 from gputok.training.pieces import PieceCounts
+from gputok.training.unigram import Scored
 from gputok.training.vocabulary import GrowingVocabulary, Merge
 
 # Up to this many pieces are compared one by one, and more only if their fingerprints differ.
@@ -33,6 +34,16 @@ def compare_merges(
             raise _mismatch(
                 f"Merge {rank} differs: {device} learned {_shown(ours, found)}, and {trusted} "
                 f"learned {_shown(theirs, expected)}.",
+                trusted,
+            )
+
+
+def compare_scores(device: str, found: Scored, trusted: str, expected: Scored) -> None:
+    for rank, (ours, theirs) in enumerate(zip_longest(found, expected)):
+        if ours != theirs:
+            raise _mismatch(
+                f"Token {rank} differs: {device} learned {ours!r}, and {trusted} learned "
+                f"{theirs!r}.",
                 trusted,
             )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 from gputok import native
 from gputok.backends.cpu import CpuBackend
@@ -77,6 +78,16 @@ def learn_merges(start: Symbols, vocabulary: GrowingVocabulary, *, consume: bool
     if consume:
         start.clear()
         native.extension().return_free_memory()
+    _merge_all(merger, vocabulary)
+
+
+def learn_by_likelihood(start: Symbols, vocabulary: GrowingVocabulary) -> None:
+    arrays = start.ids, start.offsets, start.weights
+    alphabet, min_count = len(vocabulary.tokens), min(vocabulary.min_count, COUNT_LIMIT)
+    _merge_all(native.extension().LikelihoodMerger(*arrays, alphabet, min_count), vocabulary)
+
+
+def _merge_all(merger: Any, vocabulary: GrowingVocabulary) -> None:
     while not vocabulary.is_full and (pair := merger.choose()):
         if vocabulary.allows(*pair):
             merger.merge(vocabulary.merge(*pair))

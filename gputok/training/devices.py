@@ -15,10 +15,11 @@ from gputok.backends.checking import SAMPLE_SHARE, choose_sample
 from gputok.batch import TextBatch
 from gputok.definition import EncodeOptions
 from gputok.errors import DeviceError, GputokWarning, InputError, MismatchError
-from gputok.training import checking, cpu, reference
+from gputok.training import checking, cpu, reference, unigram
 from gputok.training.budget import BudgetedCounter, Counted, PieceCounter, ReferenceCounter
 from gputok.training.pieces import COUNT_LIMIT, Symbols
 from gputok.training.progress import Report
+from gputok.training.reference_lattice import ReferenceLattice
 from gputok.training.sources import Source
 from gputok.training.vocabulary import GrowingVocabulary
 
@@ -65,6 +66,33 @@ class Devices:
         started = self.used.get("counting") == engines.AUTO_GPU
         repays_gpu = len(symbols.ids) >= (LEAST_GPU_SYMBOLS if started else GPU_START_SYMBOLS)
         return self._run("merging", repays_gpu, lambda on: self._learn(on, symbols, start))
+
+    def learn_by_likelihood(self, symbols: Symbols, start: GrowingVocabulary) -> GrowingVocabulary:
+        def grown(device: str) -> GrowingVocabulary:
+            vocabulary = start.copy()
+            (cpu if device == "cpu" else reference).learn_by_likelihood(symbols, vocabulary)
+            return vocabulary
+
+        return self._on_host(grown, checking.compare_merges)
+
+    def estimate(self, task: unigram.Task, report: Report) -> unigram.Scored:
+        def native_lattice(*arguments: object) -> unigram.Lattice:
+            lattice: unigram.Lattice = native.extension().Lattice(*arguments, self._threads)
+            return lattice
+
+        def scored(device: str) -> unigram.Scored:
+            make_lattice = native_lattice if device == "cpu" else ReferenceLattice
+            return unigram.estimate(task, make_lattice, report)
+
+        return self._on_host(scored, checking.compare_scores)
+
+    def _on_host(self, work: Callable[[str], T], compare: Callable[[str, T, str, T], None]) -> T:
+        """For the methods that have no GPU kernels."""
+        device = self.used["merging"] = "reference" if self._engine.device == "reference" else "cpu"
+        result = work(device)
+        if self._second_opinion(self._engine.device) == "reference":
+            compare(device, result, "reference", work("reference"))
+        return result
 
     def _run(self, phase: str, repays_gpu: bool, work: Callable[[str], T]) -> T:
         device = self._engine.device

@@ -1,6 +1,7 @@
 """BPE training as the textbook has it. The other trainers must learn exactly these merges."""
 
 from collections import Counter
+from fractions import Fraction
 from itertools import pairwise
 
 from gputok.training.pieces import Symbols
@@ -38,5 +39,25 @@ def learn_merges(start: Symbols, vocabulary: GrowingVocabulary) -> None:
         best = min(allowed, key=lambda pair: (-counts[pair], pair), default=None)
         if best is None or counts[best] < vocabulary.min_count:
             return
+        merged = vocabulary.merge(*best)
+        pieces = [(apply_merge(symbols, best, merged), weight) for symbols, weight in pieces]
+
+
+def learn_by_likelihood(start: Symbols, vocabulary: GrowingVocabulary) -> None:
+    """The same, but the best pair has the highest count(ab) / (count(a) count(b))."""
+    pieces = start.items()
+    while not vocabulary.is_full:
+        totals: Counter[int] = Counter()
+        for symbols, weight in pieces:
+            for symbol in symbols:
+                totals[symbol] += weight
+        ranks = [
+            (-Fraction(count, totals[left] * totals[right]), (left, right))
+            for (left, right), count in count_pairs(pieces).items()
+            if count >= vocabulary.min_count and vocabulary.allows(left, right)
+        ]
+        if not ranks:
+            return
+        best = min(ranks)[1]
         merged = vocabulary.merge(*best)
         pieces = [(apply_merge(symbols, best, merged), weight) for symbols, weight in pieces]

@@ -1,4 +1,4 @@
-"""`train`: from arguments, through counting and merging, to a tokenizer."""
+"""`train`: from arguments, through counting and learning, to a tokenizer."""
 
 import hashlib
 import warnings
@@ -14,6 +14,7 @@ from gputok.errors import GputokWarning, InputError
 from gputok.tokenizer import Tokenizer
 from gputok.training import byte_pairs, settings
 from gputok.training.budget import Counted
+from gputok.training.characters import CharacterTraining
 from gputok.training.devices import Devices
 from gputok.training.progress import phase
 from gputok.training.settings import TrainingSettings, whole_number
@@ -31,10 +32,15 @@ def train(
     bos: str | None = None,
     eos: str | None = None,
     pad: str | None = None,
+    unk: str | None = None,
+    mask: str | None = None,
     min_frequency: int = 0,
     max_token_length: int | None = None,
     normalizer: str | Sequence[str] | None = None,
     split_digits: bool = False,
+    character_coverage: float | None = None,
+    byte_fallback: bool | None = None,
+    score: str | None = None,
     base: Any = None,
     weights: Iterable[float] | None = None,
     memory_limit: int | str | None = None,
@@ -46,21 +52,27 @@ def train(
     progress: bool = False,
     output: SavePath | Sequence[SavePath] | None = None,
 ) -> TrainedTokenizer:
-    """Learns a byte-level BPE vocabulary. The result is the same on every device.
+    """Learns a vocabulary. The result is the same on every device.
 
     Args:
         corpus_or_texts: A Corpus, a path, or an iterable of documents, which is streamed. With
             `weights`, a list of those.
         vocab_size: The total, with the bytes, the special tokens and the base's ids.
-        pattern: A name like "gpt2", or a regex in tiktoken's dialect. By default text is split as
-            the base splits it, or else by "cl100k".
+        model: "bpe" (byte-level), "wordpiece", "unigram", "sentencepiece-bpe" or "classic-bpe".
+            An option that the model does not take is refused.
+        pattern: For "bpe": a name like "gpt2", or a regex in tiktoken's dialect. By default text is
+            split as the base splits it, or else by "cl100k".
         special_tokens: These get the first ids, or with a base the next ones.
         bos, eos, pad: Special tokens for these roles. They are added if they are not listed.
-        min_frequency: No rarer pair is merged.
+        unk, mask: The same, for all models but "bpe". Those have defaults for their usual roles.
+        min_frequency: No rarer pair is merged, and no rarer substring becomes a Unigram token.
         max_token_length: In bytes, inclusive.
         normalizer: One or a list of nfc, nfd, nfkc, nfkd, lowercase and strip_accents.
         split_digits: Makes each digit a piece of its own.
-        base: A Tokenizer to extend, or anything that `load` takes. None of its ids changes.
+        character_coverage: The share of the text whose characters get tokens. Not for "bpe".
+        byte_fallback: For "unigram" and "sentencepiece-bpe": other characters are spelled in bytes.
+        score: For "wordpiece": pairs merge by "frequency" or by "likelihood".
+        base: For "bpe": a Tokenizer to extend, or anything that `load` takes. No old id changes.
         weights: How many times each source counts.
         memory_limit: For the distinct pieces, such as "8GB". The default is half of the machine's.
         prune: Leaves out the rarest pieces to stay within `memory_limit`, in place of an error.
@@ -71,12 +83,25 @@ def train(
     if max_token_length is not None:
         max_token_length = whole_number("max_token_length", max_token_length, 2)
     limit = settings.checked_memory_limit(memory_limit, prune)
+    own = {
+        "unk": unk,
+        "mask": mask,
+        "character_coverage": character_coverage,
+        "byte_fallback": byte_fallback,
+        "score": score,
+    }
+    settings.refuse_foreign_options(
+        settings.checked_model(model), {"pattern": pattern, "base": base, **own}
+    )
+    listed = settings.checked_special_tokens(special_tokens, {})
+    if model == "bpe" and pattern is None and base is None:
+        pattern = byte_pairs.DEFAULT_PATTERN
     chosen = TrainingSettings(
-        model=settings.checked_model(model),
+        model=model,
         vocab_size=settings.checked_size(vocab_size),
-        pattern=byte_pairs.DEFAULT_PATTERN if pattern is None and base is None else pattern,
+        pattern=pattern,
         special_tokens=settings.checked_special_tokens(
-            special_tokens, {"bos": bos, "eos": eos, "pad": pad}
+            listed, {"bos": bos, "eos": eos, "pad": pad}
         ),
         bos=bos,
         eos=eos,
@@ -89,12 +114,17 @@ def train(
     )
     where = Settings.checked(device, verify, threads)
     old = _definition_of(base)
-    start = byte_pairs.starting_definition(chosen, old)
+    characters = None
+    if model == "bpe":
+        start = splitter = byte_pairs.starting_definition(chosen, old)
+    else:
+        characters = CharacterTraining(chosen := settings.character_settings(chosen, listed, own))
+        start, splitter = characters.start, characters.splitter
     paths: Any = output if isinstance(output, list | tuple) else [] if output is None else [output]
     for path in paths:
         rehearse_saving(start, path)
     sources, scale = as_sources(corpus_or_texts, weights, errors)
-    engine = Engine(start, where)
+    engine = Engine(splitter, where)
     devices = Devices(engine, limit, bool(prune))
 
     sizes = [source.size for source in sources]
@@ -108,15 +138,25 @@ def train(
         "corpus": _describe(counted, sources, scale),
     }
 
-    with phase("Merging", "tokens", chosen.vocab_size, progress) as report:
-        symbols = byte_pairs.starting_symbols(counted.pieces, engine)
-        del counted
-        first = byte_pairs.starting_vocabulary(start, chosen, chosen.min_frequency * scale, report)
-        vocabulary = devices.learn(symbols, first)
-        del symbols
-    if not vocabulary.is_full:
-        _warn_of_few_tokens(len(vocabulary.tokens), chosen)
-    definition = byte_pairs.finished_definition(start, vocabulary)
+    steps = (
+        ("Pruning", "candidates", None)
+        if model == "unigram"
+        else ("Merging", "tokens", chosen.vocab_size)
+    )
+    with phase(*steps, progress) as report:
+        if characters is None:
+            symbols = byte_pairs.starting_symbols(counted.pieces, engine)
+            del counted
+            min_count = chosen.min_frequency * scale
+            first = byte_pairs.starting_vocabulary(start, chosen, min_count, report)
+            definition = byte_pairs.finished_definition(start, devices.learn(symbols, first))
+            del symbols
+        else:
+            once = min(source.weight for source in sources)
+            definition = characters.learn(counted.pieces, devices, scale, once, report)
+            del counted
+    if definition.vocab_size < chosen.vocab_size:
+        _warn_of_few_tokens(definition.vocab_size, chosen)
     tokenizer = TrainedTokenizer(Engine(definition, where), facts, devices.used)
     for path in paths:
         tokenizer.save(path)
@@ -183,8 +223,9 @@ def _warn_of_few_tokens(reached: int, chosen: TrainingSettings) -> None:
         remedies.append("a lower min_frequency")
     if chosen.max_token_length is not None:
         remedies.append("a higher max_token_length")
+    lacking = "repeated substrings" if chosen.model == "unigram" else "pairs to merge"
     warnings.warn(
-        f"The corpus ran out of pairs to merge, so the vocabulary has {reached:,} tokens and not "
+        f"The corpus ran out of {lacking}, so the vocabulary has {reached:,} tokens and not "
         f"{chosen.vocab_size:,}. Use {' or '.join(remedies)}.",
         GputokWarning,
         stacklevel=3,

@@ -17,6 +17,7 @@ class GrowingVocabulary:
 
     `size` is the number of ids to reach. No merge spells one of `barred`, or is longer than
     `max_length`. A right-hand symbol loses `prefix` when it merges, as WordPiece's ## does.
+    No merge spells `suffix` out of text, where it would decode as the end of a word.
     `lengths` replaces the tokens' lengths in bytes where such marks should not count.
     `on_merge` is called with the number of ids after every merge. What it raises ends training.
     """
@@ -30,6 +31,7 @@ class GrowingVocabulary:
         max_length: int | None = None,
         barred: Collection[bytes] = (),
         prefix: bytes = b"",
+        suffix: bytes = b"",
         lengths: Sequence[int] | None = None,
         on_merge: Callable[[int], None] | None = None,
     ) -> None:
@@ -41,6 +43,7 @@ class GrowingVocabulary:
         self.max_length = max_length
         self._barred = frozenset(barred)
         self._prefix = prefix
+        self._suffix = suffix
         self._on_merge = on_merge
         self._ids = {token: id_ for id_, token in enumerate(tokens) if token}
 
@@ -51,6 +54,9 @@ class GrowingVocabulary:
     def allows(self, left: int, right: int) -> bool:
         """The answer for a pair never changes."""
         if self.is_too_long(left, right):
+            return False
+        suffix = self._suffix
+        if suffix and suffix in self.tokens[left] + self.tokens[right].removesuffix(suffix):
             return False
         return not self._barred or self._spelling(left, right) not in self._barred
 

@@ -1,14 +1,17 @@
-// Piece counting and pair merging for Python: see gputok/training/cpu.py.
+// The native parts of training, for Python: see gputok/training/cpu.py.
 #include "cpu/bindings.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
 
 #include "cpu/encoder.h"
+#include "cpu/training/lattice.h"
+#include "cpu/training/likelihood_merger.h"
 #include "cpu/training/pair_merger.h"
 #include "cpu/training/piece_counter.h"
 
@@ -34,6 +37,16 @@ void check_layout(size_t size, const Array<i64>& offsets, const Array<i64>& weig
   if (all.size() != weights.size() + 1 || all.front() < 0 || size_t(all.back()) > size ||
       !std::is_sorted(all.begin(), all.end())) {
     throw nb::value_error("the offsets do not fit the pieces");
+  }
+}
+
+void check_symbols(const Array<i32>& ids, const Array<i64>& offsets, const Array<i64>& weights,
+                   size_t alphabet) {
+  check_layout(ids.size(), offsets, weights);
+  u32 largest = 0;
+  for (const i32 id : span_of(ids)) largest = std::max(largest, u32(id));
+  if (alphabet >> 30 || (ids.size() && largest >= alphabet)) {
+    throw nb::value_error("a symbol is not in the alphabet");
   }
 }
 
@@ -88,23 +101,71 @@ void bind_merger(nb::module_& module) {
       .def("__init__",
            [](PairMerger* self, Array<i32> ids, Array<i64> offsets, Array<i64> weights,
               u32 alphabet, i64 min_count, size_t planned) {
-             check_layout(ids.size(), offsets, weights);
-             u32 largest = 0;
-             for (const i32 id : span_of(ids)) largest = std::max(largest, u32(id));
-             if (alphabet >> 30 || (ids.size() && largest >= alphabet)) {
-               throw nb::value_error("a symbol is not in the alphabet");
-             }
+             check_symbols(ids, offsets, weights, alphabet);
              nb::gil_scoped_release released;
              new (self) PairMerger(span_of(ids), span_of(offsets), span_of(weights), alphabet,
                                    min_count, planned, check_signals);
            })
       .def("choose", &PairMerger::choose)
       .def("merge", &PairMerger::merge);
+  nb::class_<LikelihoodMerger>(module, "LikelihoodMerger")
+      .def("__init__",
+           [](LikelihoodMerger* self, Array<i32> ids, Array<i64> offsets, Array<i64> weights,
+              u32 alphabet, i64 min_count) {
+             check_symbols(ids, offsets, weights, alphabet);
+             nb::gil_scoped_release released;
+             new (self) LikelihoodMerger(span_of(ids), span_of(offsets), span_of(weights), alphabet,
+                                         min_count, check_signals);
+           })
+      .def("choose", &LikelihoodMerger::choose)
+      .def("merge", &LikelihoodMerger::merge);
+}
+
+template <typename T>
+std::span<const T> by_candidate(const Lattice& lattice, const Array<T>& values) {
+  if (values.size() != lattice.size()) throw nb::value_error("each candidate needs one value");
+  return span_of(values);
+}
+
+template <typename Work>
+auto without_gil(Work work) {
+  nb::gil_scoped_release released;
+  return work();
+}
+
+void bind_lattice(nb::module_& module) {
+  nb::class_<Lattice>(module, "Lattice")
+      .def("__init__",
+           [](Lattice* self, Array<i32> ids, Array<i64> offsets, Array<i64> weights,
+              Array<i64> character_bytes, i64 most_bytes, i64 min_count,
+              const std::vector<std::vector<i32>>& barred, size_t threads) {
+             check_symbols(ids, offsets, weights, character_bytes.size());
+             const CandidateRules rules{
+                 span_of(character_bytes), most_bytes, min_count, {barred.begin(), barred.end()}};
+             nb::gil_scoped_release released;
+             new (self) Lattice(span_of(ids), span_of(offsets), span_of(weights), rules, threads);
+           })
+      .def("occurrences", [](const Lattice& self) { return to_numpy(self.occurrences()); })
+      .def("lengths", [](const Lattice& self) { return to_numpy(self.lengths()); })
+      .def("spellings", [](const Lattice& self) { return to_numpy(self.spellings()); })
+      .def("keep",
+           [](Lattice& self, Array<bool> kept) {
+             without_gil([&] { self.keep(by_candidate(self, kept)); });
+           })
+      .def("expected_counts",
+           [](const Lattice& self, Array<double> probabilities, double unit) {
+             const std::span all = by_candidate(self, probabilities);
+             return to_numpy(without_gil([&] { return self.expected_counts(all, unit); }));
+           })
+      .def("fewest_parts", [](const Lattice& self) {
+        return to_numpy(without_gil([&] { return self.fewest_parts(); }));
+      });
 }
 
 Binder binder([](nb::module_& module) {
   bind_counter(module);
   bind_merger(module);
+  bind_lattice(module);
   module.def("return_free_memory", return_free_memory);
   module.def("weighted_hash", weighted_hash);
 });
