@@ -96,7 +96,7 @@ def _checked_text(text: object) -> str | None:
 def _checked_sizes(sizes: Any) -> list[int] | None:
     if sizes is None:
         return None
-    listed = list(sizes) if isinstance(sizes, Iterable) else [None]
+    listed: list[Any] = list(sizes) if isinstance(sizes, Iterable) else [None]
     if not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in listed):
         raise InputError(f"sizes must be a list of numbers of tokens, not {sizes!r:.80}.")
     return list(map(int, listed))

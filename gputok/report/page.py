@@ -111,7 +111,7 @@ def _steps(piece: Piece) -> Markup:
     if wording.is_short(piece):
         rows.append(("rank", _symbols(piece.symbols)))
     for merge, left, right, symbols in wording.replay(piece):
-        pair = [_symbols([left, right]), " \u2192 ", _symbols([merge.token], 0)]
+        pair: Content = [_symbols([left, right]), " \u2192 ", _symbols([merge.token], 0)]
         rows.append((f"{merge.rank:,}", _symbols(symbols, merge.position) if symbols else pair))
     cells = (tag("tr", tag("td", rank, class_="number"), tag("td", step)) for rank, step in rows)
     return tag("div", tag("table", cells), class_="scroll")
@@ -122,10 +122,10 @@ def _corpora(figures: Figures) -> Iterator[Content]:
         return
     yield _table(wording.corpora_table(figures))
     yield _note(
-        f"More bytes per token means fewer tokens for the same text. {wording.cost_note(figures)} "
-        "A fallback token is raw bytes, not characters. A round trip fails if a document does not "
-        "decode to itself."
+        "More bytes per token means fewer tokens for the same text. A fallback token is raw "
+        "bytes, not characters. A round trip fails if a document does not decode to itself."
     )
+    yield from map(_note, wording.usage_notes(figures))
     yield charts.legend({n: plain(one.name) for n, one in enumerate(figures.tokenizers)})
     yield tag("div", _bar_charts(figures), class_="charts")
     yield _table(wording.usage_table(figures))
@@ -137,8 +137,12 @@ def _bar_charts(figures: Figures) -> Iterator[Markup]:
     for key, (title, label) in _MEASURES.items():
         groups = []
         for at, corpus in enumerate(figures.corpora):
-            values = [(one.name, getattr(one.corpora[at], key)) for one in figures.tokenizers]
-            groups.append((plain(corpus.name), [(plain(n), v or 0, label(v)) for n, v in values]))
+            members = []
+            for one in figures.tokenizers:
+                value = getattr(one.corpora[at], key)
+                star = wording.star(one.corpora[at]) if label is wording.number else ""
+                members.append((plain(one.name), value or 0, label(value) + star))
+            groups.append((plain(corpus.name), members))
         all_zero = not any(value for _, members in groups for _, value, _ in members)
         if not all_zero and (key != "relative_cost" or len(groups) > 1):
             yield charts.figure(title, charts.bars(groups))

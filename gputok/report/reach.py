@@ -19,6 +19,7 @@ from gputok.report.vocabulary import Vocabulary, is_text
 # One of each kind that split patterns tell apart. The rare ones are seldom part of a token, so
 # they do not merge with the text beside them.
 _NEIGHBOURS = ("", "\ua66e", "x", "X", "7", "\u2e2e", ".", " ", "\n")
+_CONTRACTED = (b"s", b"t", b"m", b"d", b"e", b"l", b"re", b"ve", b"ll")
 _LEANEST_LETTERS = 4
 
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
@@ -37,7 +38,10 @@ def unreachable(vocabulary: Vocabulary, seen: NDArray[np.bool_]) -> dict[Obstacl
     for before, after in _contexts(vocabulary):
         if not len(ids):
             break
-        probes = TextBatch.of([before + texts[id_] + after for id_ in ids.tolist()])
+        middles = {texts[id_] for id_ in ids.tolist()}
+        # A space at a token's edge may be one that the tokenizer itself puts there.
+        middles |= {text.strip(b" ") for text in middles}
+        probes = TextBatch.of([before + text + after for text in middles])
         given = vocabulary.tokenizer._encode(probes, EncodeOptions()).numpy()[0]
         ids = ids[~np.isin(ids, given, kind="table")]
 
@@ -56,7 +60,9 @@ def _contexts(vocabulary: Vocabulary) -> Iterator[tuple[bytes, bytes]]:
     yield b"", b""
     neighbours = [text.encode() for text in (*_NEIGHBOURS, *_word_starts(vocabulary))]
     # One neighbour settles nearly all tokens, so that few are left for the pairs.
-    yield from sorted(product(neighbours, repeat=2), key=all)[1:]
+    yield from sorted(product(neighbours, neighbours), key=all)[1:]
+    # Patterns keep contractions together, so "it'" is in a piece only before certain letters.
+    yield from ((b"", ending) for ending in _CONTRACTED)
 
 
 def _word_starts(vocabulary: Vocabulary) -> list[str]:

@@ -45,8 +45,9 @@ def _lines(figures: Figures, width: int) -> Iterator[str]:
     if figures.corpora:
         yield from _heading("Corpora")
         yield from _table(wording.corpora_table(figures))
-        yield from _heading("Compression", wording.cost_note(figures))
+        yield from _heading("Compression")
         yield from _table(wording.usage_table(figures))
+        yield from (f"  {_styled(note, _FAINT)}" for note in wording.usage_notes(figures))
     if failures := wording.failures_table(figures).rows:
         yield from _heading("First failed round trips")
         for name, corpus, place, original, decoded in failures:
@@ -109,7 +110,8 @@ def _symbols(tokens: Iterable[Token], marked: int | None = None) -> str:
 def _merges(pieces: list[Piece]) -> Iterator[str]:
     rows = []
     for piece in wording.merged_pieces(pieces):
-        rows.append(["", "", _symbols(piece.symbols) if wording.is_short(piece) else ""])
+        if wording.is_short(piece):
+            rows.append(["", "", _symbols(piece.symbols)])
         for merge, left, right, symbols in wording.replay(piece):
             pair = f"{visible(left.data)} + {visible(right.data)}"
             after = _symbols(symbols, merge.position) or _symbols([merge.token], 0)

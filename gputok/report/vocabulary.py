@@ -53,7 +53,9 @@ class Vocabulary:
         """The examples are spread evenly, since neighbouring ids tend to be alike."""
         count = min(EXAMPLES, len(ids))
         return TokenSet(
-            len(ids), self.tokens(ids[len(ids) * k // count] for k in range(count)), ids
+            len(ids),
+            self.tokens(ids[len(ids) * (2 * k + 1) // (2 * count)] for k in range(count)),
+            ids,
         )
 
     @lazy

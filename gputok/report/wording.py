@@ -17,12 +17,14 @@ from gputok.report.figures import (
     Token,
     TokenizerFigures,
     TokenSet,
+    Usage,
 )
 
 SPACE, CUT, _CARRIER = "\u2423", "\u2502", "\u25cc"
 LAST_LENGTH = 16  # longer tokens share one count
 _SHOWN_SYMBOLS = 24  # of a longer piece, a step shows only the pair that merges
 _LONGEST_EXAMPLE = 32
+_MANY_UNKNOWN = 0.01
 
 _OBSTACLES: dict[Obstacle, str] = {
     "bytes": "UTF-8 text cannot hold these bytes",
@@ -34,7 +36,7 @@ _DIGIT_RULES = {
     "from_left": "Groups of {}, from the left, so a group's place value depends on what follows.",
     "from_right": "Groups of {}, from the right.",
     "whole": "A number is one token.",
-    "irregular": "Irregular groups of up to {}, so numbers of one length split in different ways.",
+    "irregular": "Irregular groups of up to {}, with no fixed place for a cut.",
     "lost": "Some digits are unknown or dropped.",
 }
 
@@ -104,11 +106,15 @@ def corpora_table(figures: Figures) -> Table:
     return Table(["corpus", *header], rows)
 
 
+def star(usage: Usage) -> str:
+    return "*" if (usage.unknown_rate or 0) >= _MANY_UNKNOWN else ""
+
+
 def usage_table(figures: Figures) -> Table:
     rows = [
         [
             "" if place else plain(corpus.name),
-            plain(one.name),
+            plain(one.name) + star(usage),
             f"{usage.tokens:,}",
             number(usage.bytes_per_token),
             number(usage.tokens_per_word),
@@ -127,9 +133,11 @@ def usage_table(figures: Figures) -> Table:
     return Table(header, rows, 2)
 
 
-def cost_note(figures: Figures) -> str:
+def usage_notes(figures: Figures) -> Iterator[str]:
     basis = "for the same content" if figures.parallel else "per character"
-    return f"Relative cost is tokens {basis}, against those of {plain(figures.corpora[0].name)}."
+    yield f"Relative cost is tokens {basis}, against those of {plain(figures.corpora[0].name)}."
+    if any(star(usage) for one in figures.tokenizers for usage in one.corpora):
+        yield f"* At least {_MANY_UNKNOWN:.0%} unknown tokens: lost text makes a count look good."
 
 
 def failures_table(figures: Figures) -> Table:
