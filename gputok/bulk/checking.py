@@ -16,6 +16,7 @@ from gputok.bulk.folder import FileEntry, Folder
 from gputok.bulk.job import Options
 from gputok.bulk.manifest import Record
 from gputok.bulk.parts import split_masks
+from gputok.chat import ChatBatch
 from gputok.corpus import Corpus, Documents, Unit
 from gputok.corpus.corpus import BATCH_SIZE
 from gputok.corpus.options import ReadOptions
@@ -155,10 +156,23 @@ def check_ids(
                 if count := int(mask.sum()):
                     again = ids[np.repeat(mask, lengths)], np.append(0, np.cumsum(lengths[mask]))
                     _compare_stored(tokenizer, data[split], firsts[split], again, documents, mask)
+                    if isinstance(tokens, ChatBatch):
+                        masks = tokens.mask()[np.repeat(mask, lengths)]
+                        _compare_masks(data[split], firsts[split], masks, documents, mask)
                     firsts[split] += count
             report.documents += len(documents)
             report.tokens += len(ids)
     return report
+
+
+def _compare_masks(
+    data: TokenDataset, first: int, again: NDArray[Any], documents: Documents, chosen: NDArray[Any]
+) -> None:
+    indices = np.flatnonzero(chosen)
+    stored, offsets = data._read(first, first + len(indices), mask=True)
+    if (differs := stored != again).any():
+        index = int(indices[np.searchsorted(offsets, differs.argmax(), "right") - 1])
+        raise MismatchError(f"{documents.place(index)}: the stored mask differs.", document=index)
 
 
 def _compare_stored(

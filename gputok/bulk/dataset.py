@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gputok.bulk import manifest
 from gputok.bulk.folder import FileEntry, Folder, open_folder
-from gputok.bulk.layouts import LLMC_HEADER_BYTES, MEGATRON_HEADER, little_endian
+from gputok.bulk.layouts import LLMC_HEADER_BYTES, MASK_COLUMN, MEGATRON_HEADER, little_endian
 from gputok.bulk.manifest import Record, Shard
 from gputok.errors import InputError
 
@@ -46,7 +46,7 @@ class _Reader:
         self._shard_tokens = options["shard_tokens"] if self._header else None
         self._array = functools.lru_cache(_OPEN_FILES)(folder.array)
         self._parquet = functools.lru_cache(4)(self._open_parquet)
-        self._row_group = functools.lru_cache(2)(self._read_row_group)
+        self._row_group = functools.lru_cache(4)(self._read_row_group)
         self._lock = threading.Lock()
         self.process = os.getpid()
 
@@ -68,6 +68,9 @@ class _Reader:
             runs.append(ids[max(0, start - number * step) : stop - number * step])
         return runs[0] if len(runs) == 1 else np.concatenate([np.empty(0, self._dtype), *runs])
 
+    def _mask(self, shard: Shard, start: int, stop: int) -> NDArray[Any]:
+        return self._array(_files(shard, "mask")[0]["path"], "i1", 0, shard["tokens"])[start:stop]
+
     def _open_parquet(self, path: str) -> tuple[Any, list[int]]:
         import pyarrow.parquet
 
@@ -78,21 +81,24 @@ class _Reader:
         rows = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
         return file, [0, *itertools.accumulate(rows)]
 
-    def _read_row_group(self, path: str, number: int) -> Ragged:
-        table = self._parquet(path)[0].read_row_group(number, ["input_ids"], use_threads=False)
+    def _read_row_group(self, path: str, number: int, column: str) -> Ragged:
+        table = self._parquet(path)[0].read_row_group(number, [column], use_threads=False)
         rows = table.column(0).combine_chunks()
         return rows.values.to_numpy(), rows.offsets.to_numpy().astype(np.int64)
 
-    def read(self, shard: Shard, start: int, stop: int) -> Iterator[Ragged]:
+    def read(self, shard: Shard, start: int, stop: int, mask: bool = False) -> Iterator[Ragged]:
         if not (files := _files(shard, "parquet")):
             offsets = self._offsets(shard, start, stop)
-            yield self._ids(shard, int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
+            read = self._mask if mask else self._ids
+            yield read(shard, int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
             return
         while start < stop:
             with self._lock:
                 firsts = self._parquet(files[0]["path"])[1]
                 number = bisect.bisect_right(firsts, start) - 1
-                ids, offsets = self._row_group(files[0]["path"], number)
+                ids, offsets = self._row_group(
+                    files[0]["path"], number, MASK_COLUMN if mask else "input_ids"
+                )
             offsets = offsets[start - firsts[number] : stop - firsts[number] + 1]
             yield ids[offsets[0] : offsets[-1]], offsets - offsets[0]
             start += len(offsets) - 1
@@ -119,6 +125,7 @@ class TokenDataset:
             splits = "train and validation" if record["options"]["validation"] else "train"
             raise InputError(f"{self._folder.path} has no split {split!r}, only {splits}.")
         self._options: Record = record["options"]
+        self._chat = bool(record["reading"].get("chat"))
         self._tokenizer: Record = record["tokenizer"]
         self._shards: list[Shard] = [s for s in record["shards"] if s["split"] == split]
         self._firsts = [0, *itertools.accumulate(shard["documents"] for shard in self._shards)]
@@ -137,11 +144,20 @@ class TokenDataset:
         return f"<TokenDataset: {len(self):,} documents, {self.num_tokens:,} tokens>"
 
     def __getitem__(self, index: int) -> NDArray[Any]:
+        return self._one(index, mask=False)
+
+    def mask(self, index: int) -> NDArray[np.bool_]:
+        """For a conversation, True beside each id of the assistant's turns."""
+        if not self._chat:
+            raise InputError(f"{self._folder.path} has no masks: encode conversations with --chat.")
+        return self._one(index, mask=True).view(np.bool_)
+
+    def _one(self, index: int, *, mask: bool) -> NDArray[Any]:
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"document {index} is out of range in a dataset of {len(self)}")
         index %= len(self)
-        return self._read(index, index + 1)[0]
+        return self._read(index, index + 1, mask=mask)[0]
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         step = max(1, len(self) * 1_000_000 // max(1, self.num_tokens))
@@ -160,7 +176,9 @@ class TokenDataset:
                 _check(self._folder, entry)
                 with self._folder.open(entry["path"]) as file:
                     parquet = pyarrow.parquet.ParquetFile(file)
-                    names = parquet.schema_arrow.names[entry["role"] == "parquet" :]
+                    names = parquet.schema_arrow.names[
+                        (entry["role"] == "parquet") * (1 + self._chat) :
+                    ]
                     tables += [parquet.read(names)] if names else []
         if not tables:
             raise InputError(f"{self._folder.path} has no kept fields: encode with --keep FIELD.")
@@ -171,7 +189,7 @@ class TokenDataset:
         """Changes when the documents do, but not when the folder moves."""
         return manifest.digest({"shards": self._shards})
 
-    def _read(self, start: int, stop: int) -> Ragged:
+    def _read(self, start: int, stop: int, *, mask: bool = False) -> Ragged:
         """Documents `start` up to `stop`, which must be at least one. Safe in several threads."""
         reader = self._reader
         if reader is None or reader.process != os.getpid():
@@ -185,7 +203,7 @@ class TokenDataset:
                     _check(self._folder, file)
                 self._checked.add(number)
             end = min(stop, self._firsts[number + 1])
-            runs += reader.read(shard, start - first, end - first)
+            runs += reader.read(shard, start - first, end - first, mask)
             start = end
         if len(runs) == 1:
             return runs[0]

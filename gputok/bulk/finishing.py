@@ -28,6 +28,9 @@ def _append(writer: Writer, folder: Folder, entry: FileEntry) -> None:
     if entry["role"] == "ids":
         for chunk in chunks:
             writer.write_ids(np.frombuffer(chunk, little_endian(writer.dtype)))
+    elif entry["role"] == "mask":
+        for chunk in chunks:
+            writer.write_mask(chunk)
     elif entry["role"] == "ends":
         last = 0
         for chunk in chunks:

@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from gputok.bulk import manifest
+from gputok.bulk.layouts import MASK_COLUMN
 from gputok.bulk.manifest import Record
+from gputok.chat import ChatEncoder
 from gputok.corpus import Corpus, Unit
 from gputok.corpus.corpus import group
 from gputok.corpus.options import check_choice
@@ -72,6 +74,18 @@ def separated(
     return options
 
 
+def for_chat(tokenizer: Tokenizer, *, allowed_special: Any, **frame: Any) -> EncodeOptions:
+    """The chat template writes all that goes around a conversation."""
+    if asked := [name for name, value in frame.items() if value is not None and value is not False]:
+        raise InputError(
+            f"{asked[0]} does not apply to conversations, which the chat template opens and "
+            "closes. Leave it out, or put the token in the template."
+        )
+    options: EncodeOptions = tokenizer._options(allowed_special=allowed_special)
+    ChatEncoder(tokenizer)  # a missing or broken template fails here, before anything is written
+    return options
+
+
 @dataclass(frozen=True)
 class Options:
     """The manifest's "options"."""
@@ -130,6 +144,14 @@ class Job:
     def plan(cls, corpus: Corpus, options: Options, tokenizer: Record) -> "Job":
         if options.format == "parquet" and "input_ids" in corpus._options.keep:
             raise InputError("A field named input_ids cannot be kept: the ids take that name.")
+        if (
+            options.format == "parquet"
+            and corpus._options.chat
+            and MASK_COLUMN in corpus._options.keep
+        ):
+            raise InputError(
+                f"A field named {MASK_COLUMN} cannot be kept: the masks take that name."
+            )
         if not corpus._repeatable:
             return cls(corpus, options, tokenizer, [corpus._units()], None)
         columns = _probe(corpus)
@@ -191,6 +213,8 @@ def differences(old: Record, new: Record) -> list[str]:
     changes = []
     if old["tokenizer"]["fingerprint"] != new["tokenizer"]["fingerprint"]:
         changes.append(f"the tokenizer is not the one it used ({old['tokenizer']['name']})")
+    if old["reading"].get("chat") and not new["reading"].get("chat"):
+        changes.append("it read conversations (--chat)")
     words = {"prefix": "bos (the ids before a document)", "suffix": "eos (the ids after it)"}
     for section in ("options", "reading"):
         for key, value in new[section].items():

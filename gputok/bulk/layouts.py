@@ -14,6 +14,7 @@ from gputok.errors import InputError
 
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 LLMC_HEADER_BYTES = 1024
+MASK_COLUMN = "assistant_masks"  # as transformers and TRL call it
 _MEGATRON_CODES = {"uint16": 8, "int32": 4}
 _LLMC_VERSIONS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 
@@ -30,16 +31,27 @@ class Writer:
         self.documents = self.tokens = 0
         self._files: list[NewFile] = []
         self._rows: Any = None
+        self._mask: NewFile | None = None
 
     def create(self, ending: str, role: str) -> NewFile:
         self._files.append(NewFile(self.folder, self.stem + ending, role))
         return self._files[-1]
 
-    def write(self, ids: NDArray[Any], lengths: NDArray[np.int64], columns: Any = None) -> None:
+    def write(
+        self, ids: NDArray[Any], lengths: NDArray[np.int64], columns: Any = None, mask: Any = None
+    ) -> None:
         self.write_ids(ids)
         self.write_lengths(lengths)
         if columns is not None:
             self.write_columns(columns)
+        if mask is not None:
+            self.write_mask(mask)
+
+    def write_mask(self, mask: Any) -> None:
+        """A byte for each id."""
+        if self._mask is None:
+            self._mask = self.create(".mask", "mask")
+        self._mask.write(np.frombuffer(mask, np.uint8))
 
     def write_ids(self, ids: NDArray[Any]) -> None:
         raise NotImplementedError
@@ -191,13 +203,18 @@ class Llmc(_Indexed):
 
 
 class Parquet(Writer):
-    def write(self, ids: NDArray[Any], lengths: NDArray[np.int64], columns: Any = None) -> None:
+    def write(
+        self, ids: NDArray[Any], lengths: NDArray[np.int64], columns: Any = None, mask: Any = None
+    ) -> None:
         import pyarrow as pa
 
         rows = pa.ListArray.from_arrays(pa.array(np.append(0, np.cumsum(lengths)), "int32"), ids)
         table = pa.table({"input_ids": rows}) if columns is None else columns
         if columns is not None:
             table = table.add_column(0, "input_ids", rows)
+        if mask is not None:
+            masks = pa.ListArray.from_arrays(rows.offsets, mask.view(np.int8))
+            table = table.add_column(1, MASK_COLUMN, masks)
         self.write_columns(table, ".parquet", "parquet")
         self.write_lengths(lengths)
 

@@ -17,6 +17,7 @@ from gputok.bulk.folder import Folder, NewFile
 from gputok.bulk.job import Job, Options
 from gputok.bulk.layouts import Flat, Writer, open_writer
 from gputok.bulk.manifest import Record
+from gputok.chat import ChatBatch
 from gputok.corpus import Documents
 from gputok.corpus.sources import WORK_FOLDER
 from gputok.errors import InputError
@@ -102,16 +103,19 @@ class _Part:
         self._counts["skipped"] += len(documents.skipped)
         if documents.skipped:
             self._log_skipped(documents)
-        if tokens is None:
+        if tokens is None or not len(tokens):
             return
         self.backends[tokens.backend] += len(documents.texts.data)
         ids, lengths, columns = tokens.numpy()[0], tokens.lengths, self._kept(documents)
+        targets = tokens.mask() if isinstance(tokens, ChatBatch) else None
         for split, mask in split_masks(documents.texts, self._job.options).items():
             if mask.all():
-                self._writer(split).write(ids, lengths, columns)
+                self._writer(split).write(ids, lengths, columns, targets)
             elif mask.any():
                 chosen = None if columns is None else columns.filter(mask)
-                self._writer(split).write(ids[np.repeat(mask, lengths)], lengths[mask], chosen)
+                cells = np.repeat(mask, lengths)
+                wanted = None if targets is None else targets[cells]
+                self._writer(split).write(ids[cells], lengths[mask], chosen, wanted)
 
     def commit(self, records: list[int]) -> Record:
         writers = sorted(self._writers.items())

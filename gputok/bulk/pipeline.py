@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from gputok.batch import TokenBatch
+from gputok.bulk import chat
+from gputok.chat import ChatEncoder
 from gputok.corpus import Documents
 from gputok.definition import EncodeOptions
 from gputok.errors import MismatchError
@@ -57,8 +59,11 @@ def ahead(items: Iterable[T], depth: int = 1) -> Iterator[Iterator[T]]:
 
 
 def encode(tokenizer: Tokenizer, documents: Documents, options: EncodeOptions) -> TokenBatch:
-    """A mismatch names the document's file and line."""
+    """A mismatch names the document's file and line. Bad conversations leave `documents`."""
     try:
+        if documents.readings[0][1].options.chat:
+            encoder = ChatEncoder(tokenizer, options.allowed_special)
+            return encoder.encode_rendered(chat.render(encoder, documents))
         tokens: TokenBatch = tokenizer._encode(documents.texts, options)
     except MismatchError as error:
         if error.document is None:

@@ -4,12 +4,13 @@ import os
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from gputok.backends.settings import Settings
 from gputok.bulk import cluster, finishing, machine, manifest, resuming
 from gputok.bulk.folder import Folder, open_folder
-from gputok.bulk.job import Job, Options, check_whole, choose_dtype, separated
+from gputok.bulk.job import Job, Options, check_whole, choose_dtype, for_chat, separated
 from gputok.bulk.manifest import Record
 from gputok.bulk.progress import Progress
 from gputok.corpus import Corpus
@@ -98,11 +99,12 @@ def pretokenize(
     check_whole("rank", rank, 0, world_size - 1)
     check_whole("workers", 1 if workers is None else workers, 1)
     device = None if device is None else Settings.checked(device, "off", None).device
-    encoding = separated(
+    is_chat = isinstance(corpus, Corpus) and corpus._options.chat
+    framed: Any = for_chat if is_chat else partial(separated, in_front=format == "llmc")
+    encoding = framed(
         tok,
         bos=bos,
         eos=eos,
-        in_front=format == "llmc",
         allowed_special=allowed_special,
         add_special_tokens=add_special_tokens,
     )

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -15,6 +16,7 @@ from gputok.bulk.manifest import SKIPPED_LOG
 from gputok.cli import options, output
 from gputok.cli.options import Loading, Reading, Specials, token_or_id
 from gputok.errors import InputError
+from gputok.formats.files import decode_text, read_bytes
 
 
 def _describe(summary: Summary, seconds: float) -> str:
@@ -41,6 +43,12 @@ def encode(
     no_eos: Annotated[bool, Option("--no-eos", help="End documents with no token.")] = False,
     specials: Specials,
     reading: Reading,
+    chat: Annotated[
+        bool, Option("--chat", help="Read conversations from messages, and store loss masks.")
+    ] = False,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE", help="With --chat: a Jinja file, if not the model's.")
+    ] = None,
     keep: Annotated[
         list[str] | None, Option(metavar="FIELD", help="Store this field too. May be repeated.")
     ] = None,
@@ -70,10 +78,16 @@ def encode(
         raise InputError("--eos and --no-eos contradict each other. Leave one out.")
     if rank is None and world_size > 1:
         raise InputError(f"--world-size needs --rank, from 0 to {world_size - 1}.")
+    if chat_template is not None and not chat:
+        raise InputError("--chat-template is for conversations: add --chat.")
     started = time.perf_counter()
-    corpus = reading.corpus(inputs, keep)
+    corpus = reading.corpus(inputs, keep, chat)
     # The machine that drives a cluster needs no GPU of its own.
     tokenizer = loading.load(device if ray is None else "cpu", verify, threads)
+    if chat_template is not None:
+        path = Path(chat_template).expanduser()
+        source = decode_text(read_bytes(path), path).replace("\r\n", "\n")
+        tokenizer = tokenizer.with_chat_template(source)
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints its news there
         summary = pretokenize(
             corpus,

@@ -48,8 +48,9 @@ def token_or_id(text: str | None) -> str | int | None:
 @dataclass
 class Reading:
     field: Annotated[
-        str, Option(metavar="NAME", help="The field with the text. Dots reach nested fields.")
-    ] = "text"
+        str | None,
+        Option(metavar="NAME", help="The field to read, if not text. Dots reach inside."),
+    ] = None
     input_format: Annotated[
         str | None, Option(metavar="F", help=f"{', '.join(FORMATS)}. Default: by the file's name.")
     ] = None
@@ -68,10 +69,13 @@ class Reading:
     on_error: Annotated[str, Option(metavar="stop|skip", help="What a bad record does.")] = "stop"
     max_record_size: Annotated[str, Option(metavar="SIZE", help="Refuse larger records.")] = "512MB"
 
-    def corpus(self, inputs: list[str], keep: list[str] | None = None) -> Corpus:
+    def corpus(
+        self, inputs: list[str], keep: list[str] | None = None, chat: bool = False
+    ) -> Corpus:
         return Corpus(
             inputs,
             field=self.field,
+            chat=chat,
             format=self.input_format,
             split=self.split,
             separator=_unescaped(self.separator),

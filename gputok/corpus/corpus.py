@@ -27,7 +27,9 @@ class Corpus:
     Iterating gives each document as a `str`. Null and empty texts are left out.
 
     Args:
-        field: The field or column that holds the text. Dots reach into nested records.
+        field: The field or column that holds the text, by default "text". Dots reach into nested
+            records.
+        chat: The field, by default "messages", holds a conversation. Iterating gives its JSON.
         format: text, jsonl, json, csv, tsv, parquet or arrow. By default each file's name decides,
             and then its content.
         split: Whether a whole text "file" is a document, or each "line".
@@ -44,7 +46,8 @@ class Corpus:
         self,
         paths: Any,
         *,
-        field: str = "text",
+        field: str | None = None,
+        chat: bool = False,
         format: str | None = None,
         split: Literal["file", "line"] | str = "file",
         separator: str | None = None,
@@ -57,8 +60,9 @@ class Corpus:
     ) -> None:
         kept = (keep,) if isinstance(keep, str) else tuple(dict.fromkeys(keep))
         limit = parse_size(max_record_size, "max_record_size")
+        field = field if field is not None else "messages" if chat else "text"
         self._options = ReadOptions(
-            field, format, split, separator, delimiter, encoding, kept, on_error, limit
+            field, format, split, separator, delimiter, encoding, kept, on_error, limit, bool(chat)
         )
         self._sources = sources.find(paths, format, dict(storage_options or {}))
 
@@ -90,6 +94,8 @@ class Corpus:
         """What decides the documents, as JSON data. It holds no storage options."""
         inputs = [{"path": s.path, "size": s.size, "stamp": s.stamp} for s in self._sources]
         reading = dataclasses.asdict(self._options) | {"keep": list(self._options.keep)}
+        if not self._options.chat:  # so that a job on plain text keeps its identity
+            del reading["chat"]
         return {"inputs": inputs, "reading": reading}
 
     def _units(self, size: int | None = None) -> list[Unit]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gputok import native
 from gputok.batch.text import utf8
 from gputok.corpus.blocks import Block
+from gputok.corpus.conversations import BESIDE
 from gputok.corpus.documents import NOT_UTF8, Documents, Reading, missing_field
 from gputok.corpus.options import MAX_DEPTH
 
@@ -95,7 +96,9 @@ def _as_json(value: Any) -> str:
     return value if type(value) is _Number else json.dumps(value, ensure_ascii=False)
 
 
-def read_record(line: bytes, field: str, keep: tuple[str, ...]) -> list[bytes | None] | None:
+def read_record(
+    line: bytes, field: str, keep: tuple[str, ...], chat: bool = False
+) -> list[bytes | None] | None:
     """The text and then the kept fields, or None for a blank line."""
     record = _parse(line)
     if record is None:
@@ -103,9 +106,13 @@ def read_record(line: bytes, field: str, keep: tuple[str, ...]) -> list[bytes | 
     text = _look_up(record, field)
     if text is _ABSENT:
         raise BadRecordError(missing_field(field, _names(record)))
+    if chat and type(text) in (list, str):
+        beside = {name: record[name] for name in BESIDE if name in record}
+        text = _as_json({"messages": text} | beside) if text else None
     if type(text) in _KINDS:
         inner = f". It holds {', '.join(map(repr, text)):.200}" if type(text) is dict else ""
-        raise BadRecordError(f"the field {field!r} is {_KINDS[type(text)]}, not text{inner}")
+        wanted = "a list of messages" if chat else "text"
+        raise BadRecordError(f"the field {field!r} is {_KINDS[type(text)]}, not {wanted}{inner}")
     return [
         None if v is None or v is _ABSENT else utf8(v if isinstance(v, str) else _as_json(v))
         for v in (text, *(_look_up(record, name) for name in keep))
@@ -154,7 +161,7 @@ def extract(block: Block, reading: Reading, *, one_a_line: bool) -> Documents:
     field, keep = reading.options.field, reading.options.keep
     text = _Column(block, field, scalars=False)
     kept = [_Column(block, name, scalars=True) for name in keep]
-    odd = text.status >= MISSING
+    odd = text.status != BLANK if reading.options.chat else text.status >= MISSING
     for column in kept:
         odd |= column.status == ODD
     blank = int((text.status == BLANK).sum())
@@ -162,7 +169,7 @@ def extract(block: Block, reading: Reading, *, one_a_line: bool) -> Documents:
     for index in np.flatnonzero(odd).tolist():
         line = block.data[block.starts[index] : block.stops[index]].tobytes()
         try:
-            again[index] = read_record(line, field, keep)
+            again[index] = read_record(line, field, keep, reading.options.chat)
             blank += again[index] is None
         except BadRecordError as bad:
             record = int(block.lines[index]) + bad.line

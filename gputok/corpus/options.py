@@ -43,6 +43,7 @@ class ReadOptions:
     keep: tuple[str, ...]
     on_error: str
     max_record_size: int
+    chat: bool = False
 
     def __post_init__(self) -> None:
         for name in (self.field, *self.keep):

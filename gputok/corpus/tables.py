@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from gputok.corpus import conversations
 from gputok.corpus.documents import Documents, Reading, missing_field
 from gputok.corpus.sources import Source, is_url
 from gputok.corpus.streams import Content
@@ -78,9 +79,16 @@ def _simplified(array: Any) -> Any:
     return array
 
 
+def _beside(schema: Any, reading: Reading) -> list[str]:
+    return [name for name in conversations.BESIDE if reading.options.chat and name in schema.names]
+
+
 def _documents(batch: Any, reading: Reading) -> Documents:
     options, source = reading.options, reading.source
     array = _column(batch, options.field, source)
+    if options.chat:
+        beside = {name: batch.column(name) for name in _beside(batch.schema, reading)}
+        array = conversations.from_arrow(array, beside)
     if str(array.type) not in (*_TEXT_TYPES, "null"):
         raise InputError(
             f"{source.name}: the field {options.field!r} holds {array.type}, not text. "
@@ -163,6 +171,7 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Documents]:
             file, buffer_size=1 << 22, pre_buffer=False, page_checksum_verification=True
         )
         paths = [_path(parquet.schema_arrow, n, source) for n in (options.field, *options.keep)]
+        paths += [[name] for name in _beside(parquet.schema_arrow, reading)]
         columns = list(dict.fromkeys(".".join(path) for path in paths))
         metadata = parquet.metadata
         reading.count_before = lambda: sum(
