@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from gputok.batch import TokenBatch
 from gputok.errors import InputError
+from gputok.loader.chat import has_targets
 from gputok.loader.layout import Layout
 from gputok.loader.shares import Chunk, Place, Share
 from gputok.loader.sources import Numbers
@@ -109,7 +110,7 @@ class Lane:
         lengths = tokens.lengths
         clocks = self._clock + np.append(0, np.cumsum(self._layout.kept(lengths)))
         self._clock = int(clocks[-1])
-        self._has_targets = self._has_targets or self._layout.has_targets(lengths)
+        self._has_targets = self._has_targets or has_targets(tokens, self._layout)
         self._encoded.append(_Encoded(chunk.place, chunk.first, tokens, clocks))
         self.lengths = np.append(self.lengths, lengths)
         self.times = np.append(self.times, self._times(clocks[:-1]))
@@ -145,7 +146,8 @@ class Lane:
 def nothing_to_learn(name: str) -> InputError:
     return InputError(
         f"This rank's share of {name} has no token to predict: it has no documents, or they are "
-        'too short, or overlong="drop" leaves none. Add text, use fewer ranks, or raise seq_len.'
+        'too short, or overlong="drop" leaves none, or no assistant\'s turn fits a row. '
+        "Add text, use fewer ranks, or raise seq_len."
     )
 
 

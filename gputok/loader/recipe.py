@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from gputok.batch import TokenBatch
+from gputok.loader import chat
 from gputok.loader.layout import Layout
 from gputok.loader.mixing import Cursor, Lane, Window, windows
 from gputok.loader.rows import Rows, plan
 from gputok.loader.seeding import key_of
 from gputok.loader.shares import Chunk, Share, deal
-from gputok.loader.sources import PLACE_BITS, Numbers, Pile, Source, as_arrow
+from gputok.loader.sources import PLACE_BITS, Numbers, Pile, Source
 from gputok.loader.state import Quota
 
 # A saved state counts rows within a window, so these sizes are part of its format.
@@ -97,7 +98,7 @@ class Recipe:
 
 
 class _Lengths:
-    """A source whose items are only its documents' lengths in tokens."""
+    """A source whose items are only its documents' lengths in tokens, and conversations' masks."""
 
     def __init__(self, source: Source, check: Callable[[], None]) -> None:
         self.name, self.unit_sizes = source.name, source.unit_sizes
@@ -114,11 +115,10 @@ class _Lengths:
                 self._check()
                 if len(sizes):
                     tokens = self._source.encode(items, first + np.arange(len(sizes)), 0)
-                    piles.append(Pile(as_arrow(tokens.lengths), sizes))
+                    piles.append(Pile(chat.outline(tokens), sizes))
                     first += len(sizes)
             self._known[unit] = piles
         return iter(self._known[unit])
 
     def encode(self, items: Any, numbers: Numbers, epoch: int) -> TokenBatch:
-        ends = np.cumsum(np.from_dlpack(items))
-        return TokenBatch(np.empty(0, np.int32), np.append(0, ends), "cpu")
+        return chat.from_outline(items)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gputok.loader import best_fit
+from gputok.loader import best_fit, chat
 from gputok.loader.layout import Layout
 from gputok.loader.mixing import Window
 from gputok.loader.sources import Numbers
@@ -141,6 +141,11 @@ def _opens(segments: _Segments, window: Window, layout: Layout) -> NDArray[np.bo
 
 def _targets(segments: _Segments, window: Window, layout: Layout) -> Numbers:
     """How many tokens of each segment a model can be asked for."""
+    if (before := chat.targets_before(window.runs)) is not None:
+        firsts = window.addresses[segments.documents] + segments.starts
+        return (
+            before[firsts + segments.lengths] - before[firsts + ~_opens(segments, window, layout)]
+        )
     if layout.style != "mlm":
         return segments.lengths - 1 + _opens(segments, window, layout)
     starts = window.offsets[segments.documents] + segments.starts

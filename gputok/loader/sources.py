@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from gputok.batch import TextBatch, TokenBatch
 from gputok.bulk.dataset import TokenDataset
-from gputok.bulk.job import separated
-from gputok.corpus import Corpus
+from gputok.bulk.job import for_chat, separated
+from gputok.corpus import Corpus, Documents
 from gputok.corpus.sources import explained
 from gputok.definition import EncodeOptions
 from gputok.errors import GputokWarning, InputError, MismatchError
@@ -89,12 +89,16 @@ class TextSource:
 
     def read(self, unit: int) -> Iterator[Pile]:
         for documents in self._corpus._read(self._units[unit], _READ_BYTES):
+            items = self._items_of(documents)
             if documents.skipped and not self._warned:
                 self._warned = True
                 reading, record, reason = documents.skipped[0]
                 message = f"Leaving out bad records, such as {reading.place(record)}: {reason}."
                 warnings.warn(message, GputokWarning, stacklevel=1)
-            yield _pile(documents.texts.data, documents.texts.offsets)
+            yield _pile(*items)
+
+    def _items_of(self, documents: Documents) -> tuple[NDArray[np.uint8], Numbers]:
+        return documents.texts.data, documents.texts.offsets
 
     def encode(self, items: Any, numbers: Numbers, epoch: int) -> TokenBatch:
         try:
@@ -147,8 +151,11 @@ class StoredSource:
         start, stop = self._ranges[unit]
         if start < stop:
             with explained("read", self.name):
-                ids, offsets = self._data._read(start, stop)
+                ids, offsets = self._ids_of(start, stop)
             yield _pile(ids.astype(np.int32), 4 * offsets.astype(np.int64))
+
+    def _ids_of(self, start: int, stop: int) -> tuple[NDArray[Any], Numbers]:
+        return self._data._read(start, stop)
 
     def encode(self, items: Any, numbers: Numbers, epoch: int) -> TokenBatch:
         stored = _bytes_of(items)
@@ -189,18 +196,25 @@ def _shares(weights: Any, count: int) -> list[float]:
     return [value / total for value in values.tolist()]
 
 
+def is_chat(source: Corpus | TokenDataset) -> bool:
+    return source._options.chat if isinstance(source, Corpus) else source._chat
+
+
 def choose_options(
     tokenizer: Tokenizer, sources: Sequence[Corpus | TokenDataset], **asked: Any
 ) -> EncodeOptions:
     """Text gets the separators that stored ids already have, unless others are asked for."""
     stored = [source for source in sources if isinstance(source, TokenDataset)]
-    frames = [(tuple(s._options["prefix"]), tuple(s._options["suffix"])) for s in stored]
     for data in stored:
         if data._tokenizer["fingerprint"] != tokenizer.fingerprint:
             raise InputError(
                 f"{data._folder.path} was encoded with another tokenizer "
                 f"({data._tokenizer['name']}). Load that one, or encode the text again."
             )
+    if all(map(is_chat, sources)):
+        return for_chat(tokenizer, **asked)
+    stored = [data for data in stored if not is_chat(data)]
+    frames = [(tuple(s._options["prefix"]), tuple(s._options["suffix"])) for s in stored]
     if stored and asked["bos"] is None and asked["eos"] is None and not asked["add_special_tokens"]:
         allowed = tokenizer._allowed_ids(asked["allowed_special"])
         options = EncodeOptions(allowed, *frames[0])

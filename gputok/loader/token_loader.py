@@ -8,12 +8,15 @@ from typing import Any, NoReturn
 
 from gputok.backends.sampling import checked_strength
 from gputok.batch.padding import import_torch
+from gputok.bulk.dataset import TokenDataset
+from gputok.chat import ChatEncoder
 from gputok.corpus import Corpus
 from gputok.corpus.options import parse_size
 from gputok.definition import EncodeOptions
 from gputok.errors import InputError
 from gputok.loader import state as states
 from gputok.loader.batches import Step, batches, with_remainder
+from gputok.loader.chat import ChatSource, StoredChatSource
 from gputok.loader.layout import Layout, fraction, whole
 from gputok.loader.masking import Masking
 from gputok.loader.mixing import Cursor, nothing_to_learn
@@ -21,7 +24,7 @@ from gputok.loader.placement import Placement
 from gputok.loader.recipe import Recipe, block_sizes, unit_size
 from gputok.loader.sampling import sample_sources
 from gputok.loader.seeding import key_of
-from gputok.loader.sources import StoredSource, TextSource, choose_options, gather
+from gputok.loader.sources import Source, StoredSource, TextSource, choose_options, gather, is_chat
 from gputok.loader.state import Identity, Position, Stats
 from gputok.loader.threads import Crew, StoppedError
 from gputok.tokenizer import AllowedSpecial, Token, Tokenizer
@@ -123,14 +126,25 @@ class TokenLoader:
             varlen=bool(varlen),
             max_sequences=max_sequences,
         )
+        if style == "mlm" and any(map(is_chat, inputs)):
+            raise InputError('Conversations train a causal model: use another style than "mlm".')
         masking = Masking.of(tok, options, mask, mlm_probability) if style == "mlm" else None
 
         self._placement = Placement(tok, device)
         encode = partial(self._placement.encode, options=options)
         sizes = block_sizes(shuffle_size, shares, len(inputs))
+
+        def source_of(item: Corpus | TokenDataset, unit: int) -> Source:
+            if isinstance(item, TokenDataset):
+                return (StoredChatSource if is_chat(item) else StoredSource)(item, unit)
+            if is_chat(item):
+                # The masks are made on the host, so the ids are needed there.
+                host = tok.to("cpu") if tok._engine.device == "auto" else tok
+                return ChatSource(item, ChatEncoder(host, options.allowed_special), unit)
+            return TextSource(item, encode, unit)
+
         opened = [
-            TextSource(item, encode, unit) if isinstance(item, Corpus) else StoredSource(item, unit)
-            for item, unit in zip(inputs, map(unit_size, sizes), strict=True)
+            source_of(item, unit) for item, unit in zip(inputs, map(unit_size, sizes), strict=True)
         ]
         if strength is not None:
             sample_sources(opened, tok, options, strength, self._seed)

@@ -1,0 +1,113 @@
+"""Conversations in a loader: the labels are the assistant's tokens, and no others."""
+
+import json
+from collections import Counter
+
+import pytest
+
+import gputok
+from support import chats
+
+CONVERSATIONS = [*chats.conversations(1, 80), chats.conversation("a <|im_end|>", "b")]
+
+
+def corpus_of(path, conversations=CONVERSATIONS, **options):
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in conversations))
+    return gputok.Corpus(path, chat=True, **options)
+
+
+@pytest.fixture(params=["raw", "stored"])
+def source(request, tmp_path):
+    corpus = corpus_of(tmp_path / "chat.jsonl")
+    if request.param == "raw":
+        return corpus
+    gputok.pretokenize(corpus, chats.tokenizer(), tmp_path / "out", part_size=9000)
+    return gputok.TokenDataset(tmp_path / "out")
+
+
+def loader(sources, **options):
+    usual = {"seq_len": 64, "batch_size": 4, "epochs": 1, "shuffle": False, "device": "cpu"}
+    return gputok.TokenLoader(sources, chats.tokenizer(), **usual | options)
+
+
+def rows(batches, name):
+    return [row for batch in batches for row in batch[name].tolist()]
+
+
+def targets(batches):
+    return [id_ for row in rows(batches, "labels") for id_ in row if id_ != -100]
+
+
+def answers():
+    batch = chats.tokenizer().encode_chat(CONVERSATIONS)
+    return batch.numpy()[0][batch.mask()].tolist()
+
+
+def test_truncated_rows_have_the_librarys_labels_and_none_is_without_a_target(source):
+    whole = chats.tokenizer().encode_chat(CONVERSATIONS).padded(0, max_length=40)
+    useful = (whole["labels"] != -100).any(axis=1)
+    assert 0 < useful.sum() < len(useful)
+    batches = list(loader(source, seq_len=40, packing="pad", overlong="truncate", pad=0))
+    for name in ("input_ids", "labels"):
+        assert rows(batches, name) == whole[name][useful].tolist()
+
+
+def test_packed_rows_ask_for_each_of_the_assistants_tokens_once(source):
+    batches = list(loader(source, seq_len=512, packing="best_fit", max_padding=1, shuffle=True))
+    assert Counter(targets(batches)) == Counter(answers())
+    shifted = loader(source, style="shifted", seq_len=16)
+    assert targets({"labels": labels} for _, labels in shifted) == answers()
+    masked = [
+        batch["labels"][batch["loss_mask"] == 1] for batch in loader(source, style="megatron")
+    ]
+    assert [id_ for labels in masked for id_ in labels.tolist()] == answers()
+
+
+def test_the_packing_kernel_gives_the_same_labels(tmp_path):
+    corpus = corpus_of(tmp_path / "chat.jsonl", CONVERSATIONS[:8])
+    emulated = loader(corpus, device="emulator")
+    assert type(emulated._packer).__name__ == "DevicePacker"
+    assert rows(emulated, "labels") == rows(loader(corpus), "labels")
+
+
+def test_a_state_resumes_exactly(source):
+    options = {"shuffle": True, "epochs": 2, "seq_len": 24}
+    everything, first = rows(loader(source, **options), "labels"), loader(source, **options)
+    taken = [batch for _, batch in zip(range(7), first, strict=False)]
+    second = loader(source, **options)
+    second.load_state_dict(first.state_dict())
+    assert rows(taken, "labels") + rows(second, "labels") == everything
+
+
+def test_ranks_take_equally_many_steps_though_rows_are_dropped(source):
+    options = {"seq_len": 8, "batch_size": 2, "world_size": 3, "drop_last": True}
+    ranks = [list(loader(source, rank=rank, **options)) for rank in range(3)]
+    assert len({len(batches) for batches in ranks}) == 1
+    assert all(set(row) != {-100} for batches in ranks for row in rows(batches, "labels"))
+    assert sum(len(targets(batches)) for batches in ranks) > len(answers()) / 2
+
+
+def test_text_beside_conversations_keeps_its_separator_and_all_its_labels(source, tmp_path):
+    (tmp_path / "a.txt").write_text("the end of it")
+    sources = [source, gputok.Corpus(tmp_path / "a.txt")]
+    batches = loader(sources, eos="<|endoftext|>", seq_len=512, packing="pad")
+    text = chats.tokenizer().encode("the end of it<|endoftext|>", allowed_special="all")
+    assert Counter(targets(batches)) == Counter(answers() + text[1:])
+
+
+def test_data_with_nothing_to_learn_ends_an_endless_loader(tmp_path):
+    corpus = corpus_of(tmp_path / "chat.jsonl", [chats.conversation("a long question " * 9, "b")])
+    with pytest.raises(gputok.InputError, match="no assistant's turn fits"):
+        next(iter(loader(corpus, epochs=None, seq_len=8, packing="pad", overlong="truncate")))
+
+
+def test_bad_conversations_and_options(tmp_path):
+    conversations = [CONVERSATIONS[0], [{"content": "no role"}]]
+    corpus = corpus_of(tmp_path / "chat.jsonl", conversations)
+    with pytest.raises(gputok.InputError, match=r"chat\.jsonl, line 2"):
+        list(loader(corpus))
+    with pytest.warns(gputok.GputokWarning, match="line 2"):
+        assert targets(loader(corpus_of(tmp_path / "chat.jsonl", conversations, on_error="skip")))
+    for options in ({"style": "mlm"}, {"eos": "<|im_end|>"}):
+        with pytest.raises(gputok.InputError, match=r"(?i)conversations"):
+            loader(corpus, **options)
