@@ -133,7 +133,7 @@ def assemble(
 
 def _template(family: Family, ids: Mapping[str, int]) -> Template:
     def fixed(role: str | None, type_id: int) -> tuple[TemplateItem, ...]:
-        return (TemplateItem((ids[role],), type_id),) if role in ids else ()
+        return (TemplateItem((ids[role],), type_id),) if role and role in ids else ()
 
     single = (*fixed(family.opening, 0), TemplateItem("A"), *fixed(family.closing, 0))
     # Something must part the two texts: what closes the first, or else what opens the second.

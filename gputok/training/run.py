@@ -138,12 +138,11 @@ def train(
         "corpus": _describe(counted, sources, scale),
     }
 
-    steps = (
-        ("Pruning", "candidates", None)
-        if model == "unigram"
-        else ("Merging", "tokens", chosen.vocab_size)
-    )
-    with phase(*steps, progress) as report:
+    if model == "unigram":
+        learning = phase("Pruning", "candidates", None, progress)
+    else:
+        learning = phase("Merging", "tokens", chosen.vocab_size, progress)
+    with learning as report:
         if characters is None:
             symbols = byte_pairs.starting_symbols(counted.pieces, engine)
             del counted

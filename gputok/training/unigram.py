@@ -60,7 +60,7 @@ def estimate(task: Task, make_lattice: Callable[..., Lattice], report: Report) -
     unit = float(COUNT_LIMIT >> int(total).bit_length())
 
     def keep_best(merits: Floats, count: int) -> NDArray[np.bool_]:
-        kept = lattice.lengths() == 1
+        kept: NDArray[np.bool_] = lattice.lengths() == 1
         kept[np.argsort(np.where(kept, -np.inf, -merits), kind="stable")[:count]] = True
         lattice.keep(kept)
         return kept
