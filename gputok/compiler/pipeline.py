@@ -4,6 +4,7 @@ import warnings
 
 from gputok.compiler.added_tokens import compile_added_tokens
 from gputok.compiler.characters import compile_character_model
+from gputok.compiler.composition import fuse
 from gputok.compiler.normalizers import compile_normalizers
 from gputok.compiler.stages import TooComplexError, compile_stage
 from gputok.compiler.tables import CharacterPairs, Stage, Tables, Unigrams, Vocabulary, WordPieces
@@ -47,9 +48,9 @@ def compile_definition(definition: Definition) -> Tables:
         normalizer=normalizer,
         normalizer_is_local=all(isinstance(step, UnicodeForm) for step in definition.normalizers),
         prefix_space=host_stages is not None,
-        host_stages=host_stages or (),
+        host_stages=fuse(host_stages or ()),
         reference_splits=reference_splits,
-        stages=stages + cuts,
+        stages=fuse(stages + cuts),
         vocabulary=vocabulary,
         space=metaspace.replacement.encode() if metaspace else b" ",
         prepend=metaspace.prepend if metaspace else "always",
