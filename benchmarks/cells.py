@@ -55,6 +55,7 @@ def suites(has_gpu: bool) -> dict[str, list[Cell]]:
         "stream": [replace(alone, kind="stream", text="sentences")],
         "training": [Cell("training", "", text, trainers) for text in ("prose", "code", "cjk")],
         "families": [
-            Cell("passes", vocabulary, "mixed", families) for vocabulary in ("bert", "t5", "gemma")
+            Cell("passes", vocabulary, "mixed", families)
+            for vocabulary in ("bert", "mbert", "t5", "xlmr", "mistral")
         ],
     }

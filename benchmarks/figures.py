@@ -1,6 +1,7 @@
 """The tables of the suites in cells.py."""
 
 import statistics
+import textwrap
 from collections.abc import Callable
 
 from formatting import number, spread, table, times
@@ -63,7 +64,7 @@ def machine() -> str:
 @figure
 def first_pass() -> str:
     mean = times(mean_ratio("first-pass"))
-    return f"{speeds('first-pass', 'tiktoken')}\n\nGeometric mean to the best peer of each cell: {mean}."
+    return f"{speeds('first-pass', 'tiktoken')}\n\nGeometric mean to the best peer: {mean}."
 
 
 @figure
@@ -135,14 +136,15 @@ def stream() -> str:
 
 @figure
 def training() -> str:
+    def both(cell: Measured, engine: str) -> str:
+        memory = number(cell.median(engine, "process_mb"))
+        return f"{spread(cell.values(engine, 'seconds'))} / {memory}"
+
     engines = list(dict.fromkeys(engine for cell in cells("training") for engine in cell.runs))
     rows = [
         [
             cell.text,
-            *(
-                f"{spread(cell.values(engine, 'seconds'))} / {number(cell.median(engine, 'process_mb'))}"
-                for engine in engines
-            ),
+            *(both(cell, engine) for engine in engines),
             times(cell.ratio("gigabpe")),
             times(cell.ratio("tokenizers 0.23")),
         ]
@@ -157,11 +159,12 @@ def headline() -> str:
         ratios = list(filter(None, (cell.ratio(*peers) for cell in cells(name))))
         return f"{min(ratios):.1f} to {max(ratios):.1f} times"
 
-    return (
-        f"- **Encoding** new text on the CPU is {mean_ratio('first-pass'):.1f} times as fast as the "
-        f"best of gigatoken, tokenizers 1.0 and\n  fastokens (the geometric mean of 16 cells, which "
-        f"range from {span('first-pass', *RIVALS)}), and\n  {span('first-pass', 'tiktoken')} as "
-        f"fast as tiktoken.\n- **Training** on the CPU is {span('training', 'gigabpe')} as fast as "
-        f"gigabpe, and {span('training', 'tokenizers 0.23')} as fast as\n  tokenizers, with the "
-        "same merges."
-    )
+    points = [
+        f"- **Encoding** new text on the CPU is {mean_ratio('first-pass'):.1f} times as fast as "
+        "the best of gigatoken, tokenizers 1.0 and fastokens (the geometric mean of 16 cells, "
+        f"which range from {span('first-pass', *RIVALS)}), and {span('first-pass', 'tiktoken')} "
+        "as fast as tiktoken.",
+        f"- **Training** on the CPU is {span('training', 'gigabpe')} as fast as gigabpe, and "
+        f"{span('training', 'tokenizers 0.23')} as fast as tokenizers, with the same merges.",
+    ]
+    return "\n".join(textwrap.fill(point, 100, subsequent_indent="  ") for point in points)

@@ -25,6 +25,7 @@ _RANK_FILES = {
     "qwen": ("qwen", "qwen2"),
 }
 _JSON_FILES = {"deepseek": "deepseek.json"}
+_MODEL_FILES = {"mistral": "mistral-v1.model"}
 
 LONG_INPUTS: dict[str, Callable[[], str]] = {
     "2M spaces": lambda: " " * 2_000_000 + "k",
@@ -94,17 +95,27 @@ def texts(name: str) -> Texts:
 @cache
 def vocabulary(name: str) -> Vocabulary:
     folder = DATA / "vocab"
+    if name in _MODEL_FILES:
+        model = folder / _MODEL_FILES[name]
+        return {"json": _as_json(model), "model": str(model)}
     if name not in _RANK_FILES:
         return {"json": str(folder / _JSON_FILES.get(name, f"hub/{name}/tokenizer.json"))}
     stem, scheme = _RANK_FILES[name]
-    ranks, converted = folder / f"{stem}.tiktoken", WORK / f"{stem}.json"
+    ranks = folder / f"{stem}.tiktoken"
     pattern = json.loads((folder / "patterns.json").read_text())[stem]
-    if not converted.exists():  # for tokenizers, which reads no rank files
+    converted = _as_json(ranks, pattern)
+    return {"json": converted, "ranks": str(ranks), "pattern": pattern, "scheme": scheme}
+
+
+def _as_json(source: Path, pattern: str | None = None) -> str:
+    """For tokenizers, which reads neither rank files nor SentencePiece's."""
+    converted = WORK / f"{source.stem}.json"
+    if not converted.exists():
         import gputok
 
         WORK.mkdir(parents=True, exist_ok=True)
-        gputok.load(ranks, pattern=pattern, device="cpu").save(converted)
-    return {"json": str(converted), "ranks": str(ranks), "pattern": pattern, "scheme": scheme}
+        gputok.load(source, pattern=pattern, device="cpu").save(converted)
+    return str(converted)
 
 
 @cache
