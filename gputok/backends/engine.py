@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gputok import native
 from gputok.backends import settings
@@ -16,6 +16,9 @@ from gputok.compiler import compile_definition
 from gputok.definition import Definition, EncodeOptions
 from gputok.errors import DeviceError, GputokWarning, MismatchError
 from gputok.lazy import lazy
+
+if TYPE_CHECKING:
+    from gputok.backends.gpu.pipeline import GpuBackend
 
 # What "auto" opens, and when. Both sizes are estimates, in characters. The CPU is through a smaller
 # batch before the launches and waits of a GPU are. Starting a GPU (importing torch, compiling, the
@@ -42,7 +45,7 @@ class Engine:
             )
             self.device = "reference"
         self._shared_cpu = cpu
-        self._gpus: dict[int, Any] = {}  # by process, because a device does not survive a fork
+        self._gpus: dict[int, GpuBackend] = {}  # by process: a device does not survive a fork
         self._locks: dict[int, threading.Lock] = {}
         self._gpu_failure: str | None = None
         self._large_work = 0
@@ -137,7 +140,7 @@ class Engine:
     def _lock(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
-    def gpu(self, device: str) -> Any:
+    def gpu(self, device: str) -> "GpuBackend":
         """The GPU backend, which has passed its probe."""
         with self._lock():
             if os.getpid() not in self._gpus:
@@ -147,10 +150,8 @@ class Engine:
             return self._gpus[os.getpid()]
 
     def _encode_on_gpu(self, device: str, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
-        batch: TokenBatch
         if self.settings.verify == "off":
-            batch = self.gpu(device).encode(texts, options)
-            return batch
+            return self.gpu(device).encode(texts, options)
         full = self.settings.verify == "full"
         check = Check(
             self.cpu, Sample(0, texts) if full else choose_sample(texts, self.cpu), options

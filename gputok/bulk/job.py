@@ -3,7 +3,6 @@
 import re
 import warnings
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import Any
 
 from gputok.bulk import manifest
@@ -15,6 +14,7 @@ from gputok.corpus.corpus import group
 from gputok.corpus.options import check_choice
 from gputok.definition import EncodeOptions
 from gputok.errors import GputokWarning, InputError
+from gputok.lazy import lazy
 from gputok.tokenizer import Tokenizer
 
 # Each format's id types, narrowest first.
@@ -164,7 +164,7 @@ class Job:
         head = {"tokenizer": self.tokenizer, "options": asdict(self.options)}
         return head | self.corpus._describe() | {"parts": parts}
 
-    @cached_property
+    @lazy
     def identity(self) -> str:
         """Equal for jobs whose parts may be mixed."""
         record = self.record()

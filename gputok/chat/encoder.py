@@ -102,7 +102,7 @@ class ChatEncoder:
                 key: conversation[key] for key in ("tools", "documents") if key in conversation
             }
             conversation = conversation["messages"]
-        suspects = []
+        suspects: list[int] = []
 
         def cleaned(text: str) -> str:
             text = hiding.without_surrogates(text)

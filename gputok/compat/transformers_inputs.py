@@ -23,6 +23,7 @@ class Inputs:
         for given in (text,) if pair is None else (text, pair):
             _check_nesting(given)
         batched = _is_list(text) and (not in_words or (bool(text) and _is_list(text[0])))
+        examples: list[Any]
         if not batched:
             examples = [(text, pair) if pair else text]
         elif pair is None:

@@ -105,6 +105,9 @@ class _Lengths:
         self._source, self._check = source, check
         self._known: dict[int, list[Pile]] = {}
 
+    def identity(self) -> tuple[str, str]:
+        return self._source.identity()
+
     def keep_only(self, units: set[int]) -> None:
         self._known = {unit: piles for unit, piles in self._known.items() if unit in units}
 

@@ -49,6 +49,8 @@ class Source(Protocol):
 
     def encode(self, items: Any, numbers: Numbers, epoch: int) -> TokenBatch: ...
 
+    def identity(self) -> tuple[str, str]: ...
+
 
 def _pile(data: NDArray[Any], offsets: Numbers) -> Pile:
     buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets)), pa.py_buffer(data)]

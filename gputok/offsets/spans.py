@@ -122,7 +122,7 @@ class SpanFinder:
         return spans
 
     def _locate(self, part: "_Part", allowed: frozenset[int], trim: bool) -> None:
-        added = {}
+        added: dict[int, str] = {}
         for document in np.flatnonzero(~self._sum_lengths(part)).tolist():
             low, high = part.edges[document : document + 2]
             trace = self.tracer.trace(part.text(document).decode(), allowed)
