@@ -60,19 +60,17 @@ class _Reader:
         return np.append(0, ends[:stop]) if start == 0 else np.asarray(ends[start - 1 : stop])
 
     def _ids(self, shard: Shard, start: int, stop: int) -> NDArray[Any]:
-        files = _files(shard, "ids")
-        runs: list[NDArray[Any]] = []
+        files, runs = _files(shard, "ids"), []
         step = self._shard_tokens or max(1, shard["tokens"])
         for number in range(start // step, -(-stop // step)):
             count = (files[number]["size"] - self._header) // self._dtype.itemsize
             ids = self._array(files[number]["path"], self._dtype, self._header, count)
             runs.append(ids[max(0, start - number * step) : stop - number * step])
-        if len(runs) != 1:
-            runs = [np.concatenate([np.empty(0, self._dtype), *runs])]
-        return runs[0]
+        return runs[0] if len(runs) == 1 else np.concatenate([np.empty(0, self._dtype), *runs])
 
     def _mask(self, shard: Shard, start: int, stop: int) -> NDArray[Any]:
-        return self._array(_files(shard, "mask")[0]["path"], "i1", 0, shard["tokens"])[start:stop]
+        mask: NDArray[Any] = self._array(_files(shard, "mask")[0]["path"], "i1", 0, shard["tokens"])
+        return mask[start:stop]
 
     def _open_parquet(self, path: str) -> tuple[Any, list[int]]:
         import pyarrow.parquet
