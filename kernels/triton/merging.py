@@ -92,7 +92,9 @@ def mark_merges(
     inside = at < size
     left, right = _windows(cells, at, size)
     key = left.to(tl.int64) << 32 | right
-    home = ((left * LEFT_FACTOR + right * RIGHT_FACTOR) >> 22) & (MERGE_SLOTS - 1)
+    # In 64 bits: with TRITON_DEBUG=1, a 32-bit overflow is an assertion that ruins the context.
+    mixed = left.to(tl.int64) * LEFT_FACTOR + right.to(tl.int64) * RIGHT_FACTOR
+    home = (mixed >> 22).to(tl.int32) & (MERGE_SLOTS - 1)
 
     mark = tl.full((BLOCK,), KEEP, tl.int32)
     searching = left < LAST
