@@ -1,6 +1,7 @@
 """Sends each phase of training to a backend, has it verified, and falls back under "auto"."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -20,7 +21,7 @@ from gputok.training.budget import BudgetedCounter, Counted, PieceCounter, Refer
 from gputok.training.pieces import COUNT_LIMIT, Symbols
 from gputok.training.progress import Report
 from gputok.training.reference_lattice import ReferenceLattice
-from gputok.training.sources import Source
+from gputok.training.sources import Batches, Source
 from gputok.training.vocabulary import GrowingVocabulary
 
 T = TypeVar("T")
@@ -139,6 +140,10 @@ class Devices:
         samples: list[TextBatch] = []
         done = weighted_bytes = sampled_bytes = 0
 
+        def read(alike: Iterator[Source]) -> Batches:
+            for source in alike:
+                yield from source.batches(LARGEST_BATCH if on_gpu else size, self._threads)
+
         def watched(batches: Iterator[tuple[TextBatch, int]], weight: int) -> Iterator[TextBatch]:
             nonlocal done, weighted_bytes, sampled_bytes
             for texts, progress in batches:
@@ -157,14 +162,14 @@ class Devices:
         with contextlib.ExitStack() as stack:
             counter = stack.enter_context(self._counter(device))
             second = stack.enter_context(self._counter(trusted)) if trusted else None
-            for source in sources:
-                reading = source.batches(LARGEST_BATCH if on_gpu else size, self._threads)
-                batches = watched(stack.enter_context(contextlib.closing(reading)), source.weight)
+            # Each path in a list is a source, and each count on a GPU probes it and takes memory.
+            for weight, alike in itertools.groupby(sources, lambda source: source.weight):
+                batches = watched(stack.enter_context(contextlib.closing(read(alike))), weight)
                 if on_gpu:
-                    self._count_on_gpu(device, batches, source.weight, counter)
+                    self._count_on_gpu(device, batches, weight, counter)
                 else:
                     for texts in batches:
-                        counter.add_texts(texts, source.weight)
+                        counter.add_texts(texts, weight)
             counted = counter.finish()
             if trusted and second:
                 checking.compare_pieces(device, counted.pieces, trusted, second.finish().pieces)

@@ -6,13 +6,17 @@ from collections import Counter
 
 import pytest
 
+from gputok.backends.engine import Engine
 from gputok.backends.gpu.emulator import Emulator
 from gputok.backends.gpu.geometry import TILE_BYTES, WARP_PIECE_BYTES, ceil_div
 from gputok.backends.gpu.planning import Limits
+from gputok.backends.settings import Settings
 from gputok.batch import TextBatch
 from gputok.training import gpu
+from gputok.training.devices import Devices
 from gputok.training.gpu.counting import LIMITS, PieceCounter
 from gputok.training.gpu.piece_store import COUNTED_TILES
+from gputok.training.sources import Source
 from support import oracles, texts
 from support.devices import DEVICES, runtime_for
 from support.gpu import PLAIN, Rig, orders, rig
@@ -127,3 +131,21 @@ def test_the_probe_s_pieces_are_not_counted_and_batches_are_read_late(device):
     tallies = gpu.count_pieces(device, rig("tiny-gpt2").host, batches, PLAIN)
     assert batches.__length_hint__() == 1
     assert added_up(tallies) == {b"a": 1, b" a": 2}
+
+
+def test_sources_of_one_weight_share_a_start_of_the_device(monkeypatch):
+    opened = []
+
+    def open_runtime(device):
+        opened.append(device)
+        return runtime_for(device)
+
+    monkeypatch.setattr(gpu, "open_runtime", open_runtime)
+    weights = [1, 1, 1, 5, 5]
+    sources = [Source([" a", f" {'b' * n}"], w, "strict") for n, w in enumerate(weights, 1)]
+    engine = Engine(rig("tiny-gpt2").definition, Settings.checked("emulator", "off", 1))
+    counted = Devices(engine, 1 << 20, prune=False).count(sources, None, lambda done: None)
+    expected = {b" " + b"b" * n: weight for n, weight in enumerate(weights, 1)}
+    assert dict(counted.pieces.items()) == {b" a": sum(weights), **expected}
+    assert [source.documents for source in sources] == [2] * 5
+    assert len(opened) == 2
