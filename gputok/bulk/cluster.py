@@ -157,6 +157,15 @@ class _Dispatcher:
             self._ray.kill(actor)
 
 
+def device_for(tokenizer: Tokenizer, asked: str | None) -> str:
+    """A tokenizer that no GPU can run reserves none, and gets the cores of every node."""
+    engine = tokenizer._engine
+    device = asked or engine.settings.device
+    if device in ("auto", "cuda") and engine.device != "reference" and engine.cpu.tables.cpu_only:
+        return "cpu"
+    return device
+
+
 def run(
     job: Job,
     folder: Folder,
@@ -170,8 +179,7 @@ def run(
 ) -> Counter[str]:
     """Returns the bytes of text that each backend encoded."""
     total: Counter[str] = Counter()
-    settings = tokenizer._engine.settings
-    device = device or settings.device
+    settings, device = tokenizer._engine.settings, device_for(tokenizer, device)
     with _connected(address) as ray:
         form = shape([node["Resources"] for node in ray.nodes() if node["Alive"]], device, workers)
         shared = ray.put((job, folder, tokenizer._snapshot, settings.verify))

@@ -5,18 +5,20 @@ Workers are threads: the byte loops release the GIL, and threads share one copy 
 
 import contextlib
 import threading
+import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from gputok import native
+from gputok.backends.base import DeviceLostError
 from gputok.backends.gpu import diagnosis
 from gputok.backends.settings import Settings
 from gputok.bulk.folder import Folder
 from gputok.bulk.job import Job
 from gputok.bulk.parts import Advance, write_parts
 from gputok.corpus.corpus import BATCH_SIZE
-from gputok.errors import DeviceError, MismatchError
+from gputok.errors import DeviceError, GputokWarning, MismatchError
 from gputok.tokenizer import Tokenizer
 
 # One reader keeps about this many encoding threads busy.
@@ -70,15 +72,19 @@ def _placed(tokenizer: Tokenizer, device: str, threads: int) -> Tokenizer:
 
 
 def _for_worker(tokenizer: Tokenizer, device: str, threads: int) -> Tokenizer:
-    """Under "auto", a GPU that does not start leaves its workers to "auto", which then warns."""
+    """Under "auto", a GPU that does not start leaves its workers to the CPU, with a warning."""
     try:
         placed = _placed(tokenizer, device, threads)
         if device.startswith("cuda"):
             placed._engine.gpu(device)
-    except (DeviceError, MismatchError):
+    except DeviceLostError:
+        raise
+    except (DeviceError, MismatchError) as error:
         if tokenizer._engine.device != "auto":
             raise
-        return _placed(tokenizer, "auto", threads)
+        message = f"The CPU encodes in place of {device}, since that GPU failed: {error}"
+        warnings.warn(message, GputokWarning, stacklevel=1)
+        return _placed(tokenizer, "cpu", threads)
     return placed
 
 

@@ -7,10 +7,12 @@ import threading
 import pytest
 
 import gputok
-from gputok import Corpus, DeviceError, InputError, MismatchError
+from gputok import Corpus, DeviceError, GputokWarning, InputError, MismatchError
 from gputok.backends import gpu
+from gputok.backends.base import DeviceLostError
 from gputok.backends.gpu import diagnosis
 from gputok.bulk import cluster, machine, parts, pipeline
+from gputok.definition import Definition, UnigramModel
 from support import jobs, oracles
 from support.devices import DEVICES
 
@@ -172,24 +174,50 @@ def test_workers_cover_all_cores_and_all_gpus():
     assert machine.assign("cuda:1", 0, 64, 100, 2) == ["cuda:1"] * 2
 
 
-@pytest.mark.parametrize("working", [True, False])
-def test_each_gpu_is_opened_once(tmp_path, source, wanted, monkeypatch, working):
-    """Emulators stand in for two GPUs. Under "auto", the CPU takes over from one that fails."""
-    opened, open_backend = [], gpu.open_backend
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Emulators stand in for them. Gives those that were opened, and a place for their errors."""
+    opened, errors, open_backend = [], {}, gpu.open_backend
 
     def emulated(device, *arguments):
         opened.append(device)
-        if not working:
-            raise DeviceError("It is too old.")
+        if device in errors:
+            raise errors[device]
         return open_backend("emulator", *arguments)
 
+    monkeypatch.delenv("GPUTOK_DEVICE", raising=False)
     monkeypatch.setattr(gpu, "open_backend", emulated)
     monkeypatch.setattr(diagnosis, "why_no_gpu", lambda: None)
     monkeypatch.setattr(machine, "visible_gpus", lambda: 2)
+    return opened, errors
+
+
+def test_each_gpu_is_opened_once(tmp_path, source, wanted, two_gpus):
     summary = jobs.encode(source, tmp_path / "out", part_size=4000, workers=4, device="auto")
-    assert opened == ["cuda:0", "cuda:1"]
-    assert list(summary.backends) == ["emulator" if working else "cpu"]
+    assert (two_gpus[0], list(summary.backends)) == (["cuda:0", "cuda:1"], ["emulator"])
     assert jobs.contents(tmp_path / "out") == wanted
+
+
+def test_the_cpu_takes_over_from_each_gpu_that_fails_to_start(tmp_path, source, wanted, two_gpus):
+    two_gpus[1].update({"cuda:0": DeviceError("Too old."), "cuda:1": MismatchError("Wrong ids.")})
+    with pytest.warns(GputokWarning, match="cuda:0.*Too old|cuda:1.*Wrong ids") as caught:
+        summary = jobs.encode(source, tmp_path / "out", part_size=4000, workers=4, device="auto")
+    assert (len(caught), list(summary.backends)) == (2, ["cpu"])
+    assert jobs.contents(tmp_path / "out") == wanted
+
+
+def test_a_ruined_context_stops_the_job_even_under_auto(tmp_path, source, two_gpus):
+    two_gpus[1]["cuda:0"] = DeviceLostError("An illegal address.")
+    with pytest.raises(DeviceLostError):
+        jobs.encode(source, tmp_path / "out", part_size=4000, workers=4, device="auto")
+
+
+def test_a_tokenizer_that_only_the_cpu_runs_reserves_no_gpu():
+    model = UnigramModel((b"a", b"b"), (-1.0, -1.0), single_precision=True)
+    tok = gputok.load(Definition(model, decoders=()))
+    assert [cluster.device_for(tok, asked) for asked in (None, "auto", "cuda")] == ["cpu"] * 3
+    assert cluster.device_for(jobs.tokenizer(), "cuda") == "cuda"
+    assert cluster.device_for(jobs.tokenizer("auto"), None) == "auto"
 
 
 def test_an_actor_uses_a_gpu_only_if_it_is_given_one():
