@@ -7,6 +7,7 @@ import pytest
 
 import gputok
 from support import chats
+from support.devices import DEVICES
 
 CONVERSATIONS = [*chats.conversations(1, 80), chats.conversation("a <|im_end|>", "b")]
 
@@ -25,9 +26,9 @@ def source(request, tmp_path):
     return gputok.TokenDataset(tmp_path / "out")
 
 
-def loader(sources, **options):
+def loader(sources, tok=None, **options):
     usual = {"seq_len": 64, "batch_size": 4, "epochs": 1, "shuffle": False, "device": "cpu"}
-    return gputok.TokenLoader(sources, chats.tokenizer(), **usual | options)
+    return gputok.TokenLoader(sources, tok or chats.tokenizer(), **usual | options)
 
 
 def rows(batches, name):
@@ -63,11 +64,12 @@ def test_packed_rows_ask_for_each_of_the_assistants_tokens_once(source):
     assert [id_ for labels in masked for id_ in labels.tolist()] == answers()
 
 
-def test_the_packing_kernel_gives_the_same_labels(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_packing_kernel_gives_the_same_labels(tmp_path, device):
     corpus = corpus_of(tmp_path / "chat.jsonl", CONVERSATIONS[:8])
-    emulated = loader(corpus, device="emulator")
-    assert type(emulated._packer).__name__ == "DevicePacker"
-    assert rows(emulated, "labels") == rows(loader(corpus), "labels")
+    there = loader(corpus, chats.tokenizer(device=device), device=device)
+    assert there._packer.runtime.name == device
+    assert rows(there, "labels") == rows(loader(corpus), "labels")
 
 
 def test_a_state_resumes_exactly(source):
