@@ -22,19 +22,19 @@ from gputok.backends.gpu.signatures import Kernel, Struct
 from gputok.backends.gpu.sources import NVRTC_OPTIONS, TritonKernel
 from gputok.errors import DeviceError
 
-_memories: "weakref.WeakSet[Memory]" = weakref.WeakSet()
+# Storages and not tensors, because a view that the caller holds keeps only its storage alive.
+_storages: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _memory_of(tensor: Any, *streams: int) -> Memory:
-    memory = Memory(tensor.data_ptr(), tensor.nbytes, tensor, streams=set(streams))
-    _memories.add(memory)
-    return memory
+    _storages.add(tensor.untyped_storage())
+    return Memory(tensor.data_ptr(), tensor.nbytes, tensor, streams=set(streams))
 
 
 def _never_free_inherited_memory() -> None:
     """Freeing makes torch record CUDA events, and in a forked child that aborts the process."""
-    for memory in _memories:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))  # outlasts the interpreter's exit too
+    for storage in _storages:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(storage))  # outlasts the interpreter's exit too
 
 
 os.register_at_fork(after_in_child=_never_free_inherited_memory)

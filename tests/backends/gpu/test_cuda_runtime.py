@@ -175,14 +175,16 @@ def test_a_gpu_without_room_for_a_context_is_refused_and_not_lost(driver, runtim
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_only_the_process_that_allocated_memory_frees_it(runtime):
-    arrays = [runtime.pinned(4, np.uint8), runtime.new_stream().allocate(4, np.uint8)]
-    tensors = [weakref.ref(array.memory.handle) for array in arrays]
+    side = runtime.new_stream()
+    held = [runtime.pinned(4, np.uint8), side.allocate(4, np.uint8), side.allocate(4, np.int32)]
+    storages = [weakref.ref(array.memory.handle.untyped_storage()) for array in held]
+    held[2] = runtime.tensor(held[2], side.record())  # as a caller keeps a batch's ids
     child = os.fork()
-    arrays.clear()
-    alive = sum(tensor() is not None for tensor in tensors)
+    held.clear()
+    alive = sum(storage() is not None for storage in storages)
     if child == 0:
         os._exit(alive)
-    assert (alive, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == (0, 2)
+    assert (alive, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == (0, 3)
 
 
 @pytest.mark.filterwarnings("error")
