@@ -58,6 +58,10 @@ def rehearse_saving(start: Definition, path: SavePath) -> None:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"output must be X.json, X.tiktoken or a folder, not {path!r:.80}.")
     target = Path(os.path.expanduser(path)).absolute()
+    if target.suffix.lower() == ".model" and not target.is_dir():
+        raise InputError(
+            f"cannot save to {path}, because training makes no SentencePiece file; give X.json"
+        )
     nearest = next(folder for folder in (target, *target.parents) if os.path.exists(folder))
     if nearest == target and not target.is_dir():
         nearest = target.parent
