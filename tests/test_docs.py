@@ -6,6 +6,8 @@ import os
 import re
 import shlex
 import shutil
+import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -116,7 +118,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     texts = [text[:1500] for text in data.sample("prose", 800_000)]
     write_corpora(texts)
     link_tokenizers(monkeypatch)
-    names = given_names(page, texts)
+    # A module, so that a function pickles without every name beside it, as one in a script does.
+    monkeypatch.setitem(sys.modules, "example", types.ModuleType("example"))
+    names = vars(sys.modules["example"])
+    names |= given_names(page, texts)
     for language, source in examples(page):
         code = compile(source, page.name, "exec") if language == "python" else None
         if any(mark in source for mark in NOT_RUN):
