@@ -36,7 +36,8 @@ size_t record_words(const PieceTask& task) {
 CacheGeneration::CacheGeneration(u32 slot_bits)
     : slot_bits_(slot_bits),
       slots_((size_t(1) << slot_bits) + kMostProbes),
-      records_(kRecordWords << slot_bits) {}
+      records_(kRecordWords << slot_bits),
+      noted_(size_t(1) << slot_bits) {}
 
 void CacheGeneration::place(CacheKey key, const PackedIds& value) {
   const size_t first = home(key);
@@ -156,7 +157,7 @@ void PieceCache::renew(Generation& held, size_t batch_bytes) {
 
   // Ordinary text has a new piece in every 100 bytes at first, and ever fewer after that.
   u32 slot_bits = std::clamp<u32>(std::bit_width(batch_bytes / 64), kLeastSlotBits, 21);
-  if (held) slot_bits = std::max(slot_bits, held->slot_bits() + (held->slot_bits() < 20 ? 2 : 1));
+  if (held) slot_bits = std::max(slot_bits, held->slot_bits() + (held->slot_bits() < 16 ? 2 : 1));
   slot_bits = make_room(std::min(slot_bits, kMostSlotBits));
   Generation next;
   try {

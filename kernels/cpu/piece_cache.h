@@ -57,7 +57,9 @@ class CacheGeneration {
   const u32* record(const RecordPlace& place) const { return &records_[place.word]; }
 
   // Most memory that a generation of this size uses.
-  static size_t bytes(u32 slot_bits) { return (sizeof(CacheSlot) + 4 * kRecordWords) << slot_bits; }
+  static size_t bytes(u32 slot_bits) {
+    return (sizeof(CacheSlot) + 4 * kRecordWords + 1) << slot_bits;
+  }
 
   const PackedIds* find(CacheKey key) const {
     const size_t first = home(key);
@@ -67,6 +69,14 @@ class CacheGeneration {
       if (low == 0) break;
     }
     return nullptr;
+  }
+
+  // Notes a piece, and says whether it may have been noted before. A race only loses a note.
+  bool note(CacheKey key) {
+    const u32 bit = cache_hash(key) >> (shift() - 3);
+    const u8 old = __atomic_load_n(&noted_[bit >> 3], __ATOMIC_RELAXED);
+    __atomic_store_n(&noted_[bit >> 3], old | 1 << (bit & 7), __ATOMIC_RELAXED);
+    return old >> (bit & 7) & 1;
   }
 
   // Remembers solved pieces, as far as there is room.
@@ -89,6 +99,7 @@ class CacheGeneration {
   const u32 slot_bits_;
   Pages<CacheSlot> slots_;
   Pages<u32> records_;
+  Pages<u8> noted_;
   std::atomic<bool> full_{false};
   alignas(64) std::atomic<size_t> entries_{0};
   std::atomic<size_t> record_words_{0};

@@ -37,7 +37,7 @@ void PieceEncoder::encode(const Context& context, const u8* text, const u32* sta
   if (new_holes_.size()) {
     deduplicate();
     solve(context);
-    context.cache.insert(keys_.data(), tasks_.data(), tasks_.size());
+    context.cache.insert(keys_.data(), kept_.data(), kept_.size());
   }
   splice(context, ids_before_[count], most_ids, out);
 }
@@ -121,7 +121,11 @@ void PieceEncoder::solve(const Context& context) {
   const PieceTask* uncut = uncut_.data();
   const size_t* end = fragment_ids_.ends.data();
   size_t start = 0;
+  kept_.clear();
   for (PieceTask& task : tasks_) {
+    const CacheKey key = keys_[&task - tasks_.data()];
+    // Most pieces that can be cut are phrases that never come again, and would crowd the cache.
+    const bool keep = task.ids || context.cache.note(key);
     if (task.ids) {
       task.count = uncut++->count;
     } else {
@@ -129,6 +133,7 @@ void PieceEncoder::solve(const Context& context) {
       task.count = *end - start;
       start = *end++;
     }
+    if (keep) keys_[kept_.size()] = key, kept_.push_back(task);
   }
 }
 

@@ -52,8 +52,9 @@ class PieceEncoder {
   Buffer<u32> hits_, ids_before_, hole_pieces_;
   Buffer<Hole> holes_;
   Buffer<u32> new_holes_, seen_;
-  Buffer<CacheKey> keys_;
   Buffer<PieceTask> tasks_, uncut_;
+  Buffer<PieceTask> kept_;  // the solved tasks that are worth caching
+  Buffer<CacheKey> keys_;   // of `tasks_`, and once those are solved, of `kept_`
   Buffer<u32> solved_;
   ModelScratch model_scratch_;
 

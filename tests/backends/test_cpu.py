@@ -221,8 +221,8 @@ def test_threads_share_caches_that_fill_and_are_evicted(small_cache):
     for thread in threads:
         thread.join()
     assert failures == [False] * 24
-    # A cache may always have its smallest size, which is 192 KiB.
-    assert 0 < max(used) <= small_cache + len(cases) * (192 << 10)
+    # A cache may always have its smallest size, which is 196 KiB.
+    assert 0 < max(used) <= small_cache + len(cases) * (196 << 10)
 
 
 def test_the_cache_keeps_its_entries_right_as_it_grows():
