@@ -110,7 +110,9 @@ class AddedTokens:
 
     def modes(self, allowed_special: frozenset[int]) -> NDArray[np.uint8]:
         """ABSENT, HIDES or EMITS for each token. A pass in which none EMITS can be skipped."""
-        emits = ~self.special | np.isin(self.ids, list(allowed_special))
+        # Not np.isin, whose first call imports numpy.ma and so takes longer than most batches.
+        allowed = np.array([id_ in allowed_special for id_ in self.ids.tolist()], np.bool_)
+        emits = ~self.special | allowed
         return np.where(emits, EMITS, HIDES if self.specials_hide else ABSENT).astype(np.uint8)
 
 
