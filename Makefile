@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Many tests start a new Python, which must not compile torch again each time.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find kernels/core kernels/cpu -type f) kernels/CMakeLists.txt
 CXX_SOURCES := $(shell find kernels tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
