@@ -107,9 +107,20 @@ def vocabulary(name: str) -> Vocabulary:
     return {"json": converted, "ranks": str(ranks), "pattern": pattern, "scheme": scheme}
 
 
-def _as_json(source: Path, pattern: str | None = None) -> str:
+def forms(name: str) -> list[Vocabulary]:
+    """The forms in which a peer may be given the vocabulary, the fastest first."""
+    own = vocabulary(name)
+    if name != "cl100k":
+        return [own] if own.keys() == {"json"} else [own, {"json": own["json"]}]
+    # Some peers have a fast path only for Llama 3's pattern, which cuts nearly all text alike.
+    pattern = vocabulary("llama3")["pattern"]
+    converted = _as_json(Path(own["ranks"]), pattern, "-respelled")
+    return [own | {"json": converted, "pattern": pattern}, own]
+
+
+def _as_json(source: Path, pattern: str | None = None, tag: str = "") -> str:
     """For tokenizers, which reads neither rank files nor SentencePiece's."""
-    converted = WORK / f"{source.stem}.json"
+    converted = WORK / f"{source.stem}{tag}.json"
     if not converted.exists():
         import gputok
 

@@ -18,7 +18,7 @@ from typing import Any
 import inputs
 import report
 from cells import Cell, suites
-from engines import ENGINES
+from engines import ENGINES, Vocabulary
 from figures import summary
 from results import RESULTS, Row
 
@@ -42,61 +42,80 @@ def set_up() -> None:
         done.touch()
 
 
-def measure(cell: Cell, engine: str, kind: str) -> Row:
+def is_peer(engine: str) -> bool:
+    return engine == "gigabpe" or (engine in ENGINES and ENGINES[engine].is_peer)
+
+
+def forms(cell: Cell, engine: str) -> list[Vocabulary]:
+    return (
+        inputs.forms(cell.vocabulary) if is_peer(engine) else [inputs.vocabulary(cell.vocabulary)]
+    )
+
+
+def measure(cell: Cell, engine: str, kind: str, form: int) -> Row:
     """One run in a fresh process. If the engine fails, the row has its last words as "error"."""
     threads = cell.threads or CORES
     text = inputs.lines(cell.text) if kind == "training" else inputs.texts(cell.text)
     job = {"engine": engine, "kind": kind, "threads": threads, "texts": str(text.path)}
     if cell.vocabulary:
-        job["vocabulary"] = inputs.vocabulary(cell.vocabulary)
-    is_peer = engine == "gigabpe" or (engine in ENGINES and ENGINES[engine].is_peer)
+        job["vocabulary"] = forms(cell, engine)[form]
     pools = dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], str(threads))
     done = subprocess.run(
-        [PEER_PYTHON if is_peer else sys.executable, HERE / "measure.py", json.dumps(job)],
+        [PEER_PYTHON if is_peer(engine) else sys.executable, HERE / "measure.py", json.dumps(job)],
         env={**os.environ, **pools, "TOKENIZERS_PARALLELISM": "true", "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
     row = {"vocabulary": cell.vocabulary, "text": cell.text, "engine": engine, "threads": threads}
     if done.returncode == 0:
-        return row | {"bytes": text.size} | json.loads(done.stdout)
+        return row | {"bytes": text.size, "form": form} | json.loads(done.stdout)
     if engine.startswith("gputok"):
         sys.exit(done.stderr)
     words = (done.stderr.strip().splitlines() or ["it crashed"])[-1]
     return row | {"error": words.replace(str(inputs.DATA), "")[:120]}
 
 
-def digest(cell: Cell, engine: str) -> Row:
+def digest(cell: Cell, engine: str, form: int = 0) -> Row:
     """A hash of the engine's ids. Those of other libraries cannot change, so they are kept."""
-    path = inputs.WORK / "digests" / f"{engine} {cell.vocabulary} {cell.text}.json"
+    path = inputs.WORK / "digests" / f"{engine} {cell.vocabulary} {cell.text} {form}.json"
     if engine == "gputok" or not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measure(cell, engine, "check")))
+        path.write_text(json.dumps(measure(cell, engine, "check", form)))
     return json.loads(path.read_text())
 
 
-def refusals(cell: Cell) -> list[Row]:
-    """A row for each engine that fails, or whose ids are not the oracle's. Those are not timed."""
+def admit(cell: Cell) -> tuple[dict[str, int], list[Row]]:
+    """Each engine's first form that gives the oracle's ids, and a row for each that has none."""
     vocabulary = inputs.vocabulary(cell.vocabulary)
     oracle = "sentencepiece" if "model" in vocabulary else "tokenizers 0.23"
     if "ranks" in vocabulary and cell.text not in inputs.LONG_INPUTS:  # on which tiktoken fails
         oracle = "tiktoken"
     expected = digest(cell, oracle)["digest"]
-    rows = [digest(cell, engine) for engine in cell.engines]
-    rows = [{"error": "its ids differ"} | row for row in rows if row.get("digest") != expected]
-    if any(row["engine"] == "gputok" for row in rows):
-        sys.exit(f"gputok's ids differ from {oracle}'s in {cell}.")
-    return [{key: row[key] for key in ("vocabulary", "text", "engine", "error")} for row in rows]
+    admitted, refused = {}, []
+    for engine in cell.engines:
+        for form in range(len(forms(cell, engine))):
+            if (row := digest(cell, engine, form)).get("digest") == expected:
+                admitted[engine] = form
+                break
+        else:
+            if engine == "gputok":
+                sys.exit(f"gputok's ids differ from {oracle}'s in {cell}.")
+            place = {key: row[key] for key in ("vocabulary", "text", "engine")}
+            refused.append(place | {"error": row.get("error", "its ids differ")})
+    return admitted, refused
 
 
 def run_cell(cell: Cell, runs: int) -> list[Row]:
-    rows = [] if cell.kind in ("training", "stream") else refusals(cell)
-    engines = [name for name in cell.engines if all(row["engine"] != name for row in rows)]
+    admitted: dict[str, int] = dict.fromkeys(cell.engines, 0)
+    rows: list[Row] = []
+    if cell.kind not in ("training", "stream"):
+        admitted, rows = admit(cell)
+    engines = list(admitted)
     for run in range(1 if cell.kind == "stream" else runs):
         turn = run % len(engines)
         for engine in engines[turn:] + engines[:turn]:
             if run == 0 or (cell.kind, engine) != ("training", "tokenizers 0.23"):
-                rows.append(measure(cell, engine, cell.kind))
+                rows.append(measure(cell, engine, cell.kind, admitted[engine]))
     if cell.kind == "training" and len({row.get("digest") for row in rows}) != 1:
         sys.exit(f"The trainers' merges differ in {cell}, so their times mean nothing.")
     return rows
