@@ -49,7 +49,8 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
         )
         seconds, _ = timed(lambda: result.train([file], trainer))
     peak = memory("VmHWM")
-    merges = result[1] if package == "gigabpe" else _merges_of(result)
+    # gigabpe gives no id to a byte that the text lacks, which leaves it room for a few more merges.
+    merges = result[1][: VOCAB_SIZE - 256] if package == "gigabpe" else _merges_of(result)
     return {
         "seconds": seconds,
         "process_mb": peak,
