@@ -114,7 +114,8 @@ def main() -> None:
         "--output", type=Path, default=Path(__file__).parent / "results/adapters.json"
     )
     output = parser.parse_args().output
-    rows = [*against_transformers("gpt2"), *against_transformers("bert"), against_tiktoken()]
+    rows = [row for name in ("gpt2", "bert", "t5") for row in against_transformers(name)]
+    rows.append(against_tiktoken())
     record = {
         "hardware": {"cpu": processor(), "cores": len(os.sched_getaffinity(0))},
         "versions": {"python": platform.python_version()}

@@ -180,7 +180,10 @@ class Tokenizer:
 
     @lazy
     def _span_finder(self) -> SpanFinder:
-        return SpanFinder(self._definition)
+        engine = self._engine
+        return SpanFinder(
+            self._definition, None if engine.device == "reference" else engine.cpu.encode
+        )
 
     def count(
         self,

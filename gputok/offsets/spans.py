@@ -23,6 +23,7 @@ from gputok.definition import (
 from gputok.errors import InputError, MismatchError
 from gputok.lazy import lazy
 from gputok.offsets.tracing import Tracer, blanks
+from gputok.offsets.words import Encode, WordSpans, has_words
 from gputok.patterns import spell
 
 Numbers = NDArray[np.int64]
@@ -68,8 +69,10 @@ class _Measures:
 
 
 class SpanFinder:
-    def __init__(self, definition: Definition) -> None:
-        self._definition = definition
+    """`encode` is a quick way to encode on the host, if there is one."""
+
+    def __init__(self, definition: Definition, encode: Encode | None = None) -> None:
+        self._definition, self._encode = definition, encode
 
     def find(
         self,
@@ -85,7 +88,7 @@ class SpanFinder:
         opening, closing = len(options.prefix), len(options.suffix)
         spans = np.zeros((len(ids), 2), np.int64)
         cuts = np.searchsorted(offsets, np.arange(0, len(ids), _TOKENS_AT_ONCE), "right") - 1
-        for first, last in pairwise([*np.unique(cuts).tolist(), len(tokens)]):
+        for first, last in pairwise([*dict.fromkeys(cuts.tolist()), len(tokens)]):
             low, high = offsets[first], offsets[last]
             edges = offsets[first : last + 1] - low
             inside: slice | NDArray[np.bool_] = slice(None)
@@ -123,7 +126,11 @@ class SpanFinder:
 
     def _locate(self, part: "_Part", allowed: frozenset[int], trim: bool) -> None:
         added: dict[int, str] = {}
-        for document in np.flatnonzero(~self._sum_lengths(part)).tolist():
+        if self._words is not None:
+            done = self._words.locate(part.texts(), part.ids, part.edges, allowed, part.spans)
+        else:
+            done = self._sum_lengths(part)
+        for document in np.flatnonzero(~done).tolist():
             low, high = part.edges[document : document + 2]
             trace = self.tracer.trace(part.text(document).decode(), allowed)
             if trace.ids != part.ids[low:high].tolist():
@@ -173,6 +180,12 @@ class SpanFinder:
         return Tracer(self._definition)
 
     @lazy
+    def _words(self) -> WordSpans | None:
+        if self._encode is None or not has_words(self._definition):
+            return None
+        return WordSpans(self._definition, self.tracer, self._encode)
+
+    @lazy
     def _measures(self) -> _Measures | None:
         definition = self._definition
         plain = all(isinstance(step, _PLAIN_NORMALIZERS) for step in definition.normalizers)
@@ -204,8 +217,12 @@ class _Part:
     def text(self, document: int) -> bytes:
         return self._texts[self.first + document]
 
+    def texts(self) -> TextBatch:
+        low, high = self.byte_edges[[0, -1]]
+        return TextBatch(self._texts.data[low:high], self.byte_edges - low)
+
     def count_bytes(self) -> None:
-        data = self._texts.data[self.byte_edges[0] : self.byte_edges[-1]]
+        data = self.texts().data
         if data.max(initial=0) < 0x80:
             return
         places = np.append(np.flatnonzero((data & 0xC0) != 0x80), len(data))

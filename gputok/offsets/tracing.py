@@ -13,12 +13,12 @@ from gputok.reference.encoder import REMEMBERED_BYTES, REMEMBERED_PIECES
 from gputok.reference.normalizers import normalize
 
 # What tokenizers trims from a span. It takes "Ġ" for a space wherever it stands.
-_WHITE_SPACE = "".join(
+WHITE_SPACE = "".join(
     chr(point)
     for first, last in unicode.ranges(unicode.WHITE_SPACE)
     for point in range(first, last + 1)
 )
-_BLANKS = _WHITE_SPACE + "Ġ"
+_BLANKS = WHITE_SPACE + "Ġ"
 _MATCHES_NOTHING = "\ud800"
 
 
@@ -96,6 +96,6 @@ class Tracer:
             match = searched.index(sought, matched)
             start = done if token.lstrip else match
             done = matched = match + len(sought)
-            while token.rstrip and done < len(searched) and searched[done] in _WHITE_SPACE:
+            while token.rstrip and done < len(searched) and searched[done] in WHITE_SPACE:
                 done += 1
             yield token, text.cut(min(start, done - 1), done)

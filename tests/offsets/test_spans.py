@@ -67,6 +67,29 @@ def test_unchanged_text_is_not_traced(monkeypatch):
     assert traced == ["e\u0301"]
 
 
+@pytest.mark.parametrize(("name", "odd"), [("bert", "\U0001f9ff"), ("t5", "{")])
+def test_only_odd_words_are_traced(monkeypatch, name, odd):
+    traced = []
+    trace = Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda *a: traced.append(a[1]) or trace(*a))
+    tok = gputok.load(adapters.case(name).definition)
+    documents = [f"Héllo,  ﬁne\nwork a{odd} e\u0301 a{odd} done", "", " ", "unbelievably\r\nso"]
+    assert_like_tokenizers(tok, adapters.case(name).oracle, documents)
+    assert traced == [f"a{odd} ", "e\u0301 "]
+
+
+@pytest.mark.parametrize("step", [331, pytest.param(7, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["bert", "mbert", "t5"])
+def test_words_with_any_character_have_tokenizers_offsets(name, step):
+    signs = [
+        *map(chr, [*range(0x250), *texts.code_points(step)]),
+        *"\u0600\u1100\u1161\u11a8\u200d▁",
+    ]
+    documents = [f"a {c}b{c}{c} é{c}\u0323 {c} \uac00{c}\n{c}\u0301 ## end" for c in signs]
+    documents += [f"{c} x{c} end" for c in signs[:0x100]]
+    assert_like_tokenizers(adapters.tokenizer(name), adapters.case(name).oracle, documents)
+
+
 def test_a_batch_is_the_same_in_parts_and_from_arrow(monkeypatch):
     tok, documents = adapters.tokenizer("tiny-added"), ["", *texts.nasty_texts(4, 60), ""]
     for unit in ("characters", "bytes"):
