@@ -20,7 +20,7 @@ from typing import Any
 
 import tiktoken
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import gputok
 
@@ -68,7 +68,9 @@ def measure(case: str, vocabulary: str, peer: str, ours: Work, theirs: Work) -> 
 
 def against_transformers(name: str) -> Iterator[dict[str, Any]]:
     folder = DATA / "vocab" / "hub" / name
-    tok, theirs = gputok.load(folder, device="cpu"), AutoTokenizer.from_pretrained(folder)
+    # T5's own class rebuilds the pipeline, and so departs from the file.
+    kind = PreTrainedTokenizerFast if name == "t5" else AutoTokenizer
+    tok, theirs = gputok.load(folder, device="cpu"), kind.from_pretrained(folder)
     ours = tok.as_transformers()
     ours.pad_token = theirs.pad_token = theirs.pad_token or theirs.eos_token
     padded = [lambda texts, side=side: side(texts, **PADDED) for side in (ours, theirs)]
