@@ -26,7 +26,7 @@ VOCABULARY_FILES = (
 _PARTNERS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 
 _RANK_LINE = re.compile(rb"(?<!\S)[A-Za-z0-9+/]{2,}={1,2}[ \t]+\d+(?!\S)")
-_UNKNOWN_LINE = re.compile(rb"\[UNK\](?<![^\n].{5})\r?$", re.MULTILINE)
+_UNKNOWN_LINE = re.compile(rb"\[UNK\](?<![^\n].{5})[ \t\r]*$", re.MULTILINE)
 # A protocol buffer whose first field is a message that starts with a string.
 _SENTENCEPIECE = re.compile(rb"\n.\n.{1,64}\x15", re.DOTALL)
 

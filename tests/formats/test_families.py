@@ -88,7 +88,7 @@ def test_added_tokens_keep_their_ids_through_a_file(name, tmp_path):
 def test_vocab_txt_is_what_tokenizer_json_says(name, with_config, tmp_path):
     folder = data.vocabulary(f"hub/{name}")
     lines = (folder / "vocab.txt").read_bytes()
-    (tmp_path / "vocab.txt").write_bytes(lines if with_config else lines.replace(b"\n", b"\r\n"))
+    (tmp_path / "vocab.txt").write_bytes(lines if with_config else lines.replace(b"\n", b" \r\n"))
     if with_config:
         for file in ("tokenizer_config.json", "config.json"):
             shutil.copy(folder / file, tmp_path)
