@@ -118,6 +118,7 @@ class Rows:
     def __init__(self, stretches: Stretches, items: Sequence[TemplateItem], tokens: int) -> None:
         """The template's ids get the positions after the `tokens` of the texts."""
         self.fixed_ids: list[int] = []
+        self._examples = stretches.examples
         shape = len(stretches.examples), len(items)
         starts, self._runs = np.empty(shape, np.int64), np.empty(shape, np.int64)
         for column, item in enumerate(items):
@@ -137,8 +138,9 @@ class Rows:
         self._filled: NDArray[np.bool_] | None = None
 
     def pad(self, length: int | None, multiple_of: int | None, side: str) -> None:
-        """Pads to `length`, or to the longest row. A longer row stays as it is."""
-        width = int(self.lengths.max()) if length is None else length
+        """Pads to `length`, or to the longest row that is not overflow. A longer row is kept."""
+        is_first = np.diff(self._examples, prepend=-1) != 0
+        width = int(self.lengths[is_first].max()) if length is None else length
         width += -width % multiple_of if multiple_of else 0
         self.widths = np.maximum(self.lengths, width)
         padding = self.widths - self.lengths

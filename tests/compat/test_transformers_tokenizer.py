@@ -108,6 +108,14 @@ def test_calls(name, count):
     assert seen["ValueError"] and seen["Exception"]
 
 
+def test_an_overflow_row_does_not_set_the_padded_length():
+    both = pair("bert")
+    batch = ["a b c d e", "a"]
+    options = {"max_length": 2, "truncation": True, "return_overflowing_tokens": True}
+    assert both[0](batch, padding=True, return_length=True, **options).length == [2, 7, 2, 3]
+    assert assert_same(both, "__call__", batch, padding=True, **options) == "BatchEncoding"
+
+
 @pytest.mark.parametrize("name", ["roberta", "bert"])
 def test_bad_calls(name):
     both = pair(name)
