@@ -13,6 +13,7 @@ from gputok import formats
 from gputok.backends.engine import Engine
 from gputok.backends.sampling import Sampler, Sampling
 from gputok.backends.settings import Settings
+from gputok.backends.unbarring import unbarred
 from gputok.batch import TextBatch, TokenBatch
 from gputok.batch.intake import as_text_batch
 from gputok.batch.pairs import Item, PairBatch
@@ -152,12 +153,13 @@ class Tokenizer:
             unframed = EncodeOptions(options.allowed_special)
             joined = self._encode_pairs(*both, unframed, items, sampling)
             if unit:
-                joined._spans = self._span_finder.find_in_pairs(both, joined, options, unit)
+                finder = self._for(options)._span_finder
+                joined._spans = finder.find_in_pairs(both, joined, options, unit)
             return joined
         documents = as_text_batch(texts, errors=errors)
         batch = self._sample(documents, options, sampling)
         if unit:
-            batch._spans = self._span_finder.find(documents, batch, options, unit)
+            batch._spans = self._for(options)._span_finder.find(documents, batch, options, unit)
         return batch
 
     def encode_chat(
@@ -202,7 +204,18 @@ class Tokenizer:
         return self._encode(as_text_batch(texts, errors=errors), options).lengths
 
     def _encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
-        return self._engine.encode(texts, options)
+        return self._for(options)._engine.encode(texts, options)
+
+    def _for(self, options: EncodeOptions) -> "Tokenizer":
+        """What encodes with these options: another only if every special token is allowed."""
+        if options.allowed_special and options.allowed_special >= self._all_special_ids:
+            return self._unbarred or self
+        return self
+
+    @lazy
+    def _unbarred(self) -> "Tokenizer | None":
+        definition = unbarred(self._definition)
+        return None if definition is None else Tokenizer(Engine(definition, self._engine.settings))
 
     def _sample(
         self, texts: TextBatch, options: EncodeOptions, sampling: Sampling | None, stream: int = 0
@@ -210,7 +223,7 @@ class Tokenizer:
         if sampling is None:
             return self._encode(texts, options)
         keys = sampling.keys(len(texts), stream)
-        return self._sampler.encode(texts, options, sampling.strength, keys)
+        return self._for(options)._sampler.encode(texts, options, sampling.strength, keys)
 
     @lazy
     def _sampler(self) -> Sampler:
@@ -255,7 +268,7 @@ class Tokenizer:
         key = (allowed_special if allowed_special == () else allowed, bool(add_special_tokens))
         if key not in self._short_encoders:
             options = self._options(allowed_special=allowed, add_special_tokens=add_special_tokens)
-            encode = self._engine.short_encoder(options)
+            encode = self._for(options)._engine.short_encoder(options)
             if len(self._short_encoders) >= 64:
                 return encode
             self._short_encoders[key] = encode

@@ -148,7 +148,8 @@ class ChatEncoder:
         options = EncodeOptions(tokenizer._all_special_ids)
         # No backend takes a special token in one place and not in another, so those are traced.
         texts = TextBatch.of(["" if chat.hidden else chat.text for chat in rendered])
-        tokens = tokenizer._encode(texts, options)
+        # Not `_encode`, whose model could find a special token in a message.
+        tokens = tokenizer._engine.encode(texts, options)
         spans = tokenizer._span_finder.find(texts, tokens, options, trim=False)
         documents, masks = list(tokens), []
         for number, chat in enumerate(rendered):

@@ -187,7 +187,7 @@ class TransformersTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
         # For the other models gputok finds offsets in Python, and the backend is quicker.
         if self._faithful and not isinstance(self.gputok._definition.model, BytePairModel):
             return backend.spans_of(encodings)
-        spans = self.gputok._span_finder.find(texts, tokens, options)
+        spans = self.gputok._for(options)._span_finder.find(texts, tokens, options)
         fixed = np.zeros((len(rows.fixed_ids), 2), np.int64)
         gathered: Numbers = np.concatenate([spans, fixed])[rows.positions]
         return gathered

@@ -49,10 +49,11 @@ class Collator:
         errors: str = "strict",
     ) -> None:
         check_tokenizer(tok)
-        self._tokenizer, self._field, self._labels, self._errors = tok, field, labels, errors
+        self._field, self._labels, self._errors = field, labels, errors
         self._options = options = tok._options(
             allowed_special=allowed_special, add_special_tokens=add_special_tokens, bos=bos, eos=eos
         )
+        self._tokenizer = tok._for(options)
         self._strength = checked_strength(tok._definition, dropout, alpha)
         self._padding: dict[str, Any] = {
             "pad": padding_id(tok, pad, options),

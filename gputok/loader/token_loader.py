@@ -130,8 +130,7 @@ class TokenLoader:
             raise InputError('Conversations train a causal model: use another style than "mlm".')
         masking = Masking.of(tok, options, mask, mlm_probability) if style == "mlm" else None
 
-        self._placement = Placement(tok, device)
-        encode = partial(self._placement.encode, options=options)
+        self._placement = Placement(tok, options, device)
         sizes = block_sizes(shuffle_size, shares, len(inputs))
 
         def source_of(item: Corpus | TokenDataset, unit: int) -> Source:
@@ -141,7 +140,7 @@ class TokenLoader:
                 # The masks are made on the host, so the ids are needed there.
                 host = tok.to("cpu") if tok._engine.device == "auto" else tok
                 return ChatSource(item, ChatEncoder(host, options.allowed_special), unit)
-            return TextSource(item, encode, unit)
+            return TextSource(item, self._placement.encode, unit)
 
         opened = [
             source_of(item, unit) for item, unit in zip(inputs, map(unit_size, sizes), strict=True)

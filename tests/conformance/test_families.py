@@ -28,7 +28,10 @@ class Subject:
             oracles.assert_same_ids(some, batch.tolist(), self.case.encode(some, special=special))
 
     def check_seeded_text(self, count: int) -> None:
-        documents = texts.nasty_texts(1, count, self.case.added[:8] + SPELLINGS)
+        added = self.case.added[:8]
+        disguised = [f"{token[0]}\x0b{token[1:].upper()}" for token in added[:2]]
+        disguised += [f"{token[0]}\x0b{token[1:]}" for token in added[:2]]
+        documents = texts.nasty_texts(1, count, added + disguised + SPELLINGS)
         self.check(documents)
         self.check(documents, special=True)
         tokens = [t.replace("▁".encode(), b" ") for t in self.case.definition.model.tokens]

@@ -1,0 +1,34 @@
+"""Lets the model give special tokens, as tokenizers' does, for calls that allow them all.
+
+Text can slip past the search for added tokens, when a normalizer makes the token's text or
+`single_word` turns the match down. Tables bar the model from special tokens, so such calls need
+tables of their own.
+"""
+
+from dataclasses import replace
+
+from gputok.definition import BytePairModel, CharacterPairModel, Definition
+
+
+def unbarred(definition: Definition) -> Definition | None:
+    """With the special tokens that the model can give made ordinary. None if there are none."""
+    ids = _within_reach(definition)
+    if not ids:
+        return None
+    added = (replace(t, special=False) if t.id in ids else t for t in definition.added_tokens)
+    return replace(definition, added_tokens=tuple(added))
+
+
+def _within_reach(definition: Definition) -> set[int]:
+    if not definition.specials_hide:  # the models of tiktoken and SentencePiece never give one
+        return set()
+    model = definition.model
+    ids = {t.id for t in definition.added_tokens if t.special and t.id < len(model.tokens)}
+    ids = {id_ for id_ in ids if model.tokens[id_]} - model.literal_ids - {model.unknown_id}
+    if ids and isinstance(model, BytePairModel | CharacterPairModel) and not model.ignore_merges:
+        reached = {merged for _, _, merged in model.merges or ()}
+        if isinstance(model, CharacterPairModel):
+            longest = 1 + len(model.continuing_prefix + model.end_suffix)
+            reached |= {id_ for id_ in ids if len(model.tokens[id_].decode()) <= longest}
+        ids &= reached
+    return ids
