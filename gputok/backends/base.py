@@ -31,6 +31,13 @@ class Host(Backend, Protocol):
         back if nothing changed.
         """
 
+    def for_probe(self) -> "Host":
+        """This host, or where a backtracking engine splits, a copy with GPT-2's pattern.
+
+        The user's pattern may take exponential time on the probe's long runs. The device never
+        sees such a pattern, only its cuts, so the probe loses nothing.
+        """
+
     def find_cut(self, text: NDArray[np.uint8], start: int, stop: int) -> int | None:
         """The last place in (start, stop] where a prepared document can be cut in two.
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gputok import native
 from gputok.batch import TextBatch, TokenBatch
 from gputok.compiler.tables import CUT_ESCAPE, EMITS, TOKEN_ESCAPE, Tables
-from gputok.definition import Definition, EncodeOptions
+from gputok.definition import ByteLevel, Definition, EncodeOptions
 from gputok.errors import InputError
 
 # Tasks are cut from prepared text if they cannot be from raw text. That costs a copy, which only
@@ -29,6 +29,7 @@ class CpuBackend:
     ) -> None:
         _apply_cache_limit()
         self.tables = tables
+        self._definition = definition
         self._threads = threads
         self._encoder = native.extension().Encoder(tables, loops)
         # With it the encoder only drafts: see kernels/cpu/models/running_sum.h.
@@ -125,6 +126,15 @@ class CpuBackend:
             return texts, np.zeros(len(texts), np.bool_)
         data, offsets, rewritten = prepared
         return TextBatch(data, offsets), rewritten.view(np.bool_)
+
+    def for_probe(self) -> "CpuBackend":
+        if not self.tables.reference_splits:
+            return self
+        from gputok.reference import Reference
+
+        other = copy.copy(self)
+        other._reference = Reference(replace(self._definition, stages=(ByteLevel(),)))
+        return other
 
     def find_cut(self, text: NDArray[np.uint8], start: int, stop: int) -> int | None:
         arrival = self._arrival["FINISHED" if self.tables.host_finds_added else "REWRITTEN"]

@@ -80,7 +80,7 @@ class GpuBackend:
         self.limits = limits or Limits()
         self.last_work = Work()
         self._tables = tables
-        self._host = host
+        self.host = host
         self._lock = threading.Lock()
         self._bench = bench = Workbench(runtime)
         self._reader = runtime.new_stream()
@@ -144,7 +144,7 @@ class GpuBackend:
     ) -> Iterator[DeviceText | SubBatch]:
         """Starts each sub-batch's copy when it is asked for, unless it is too long for that."""
         self._stager.restart()
-        for source in plan(texts, options, self._tables, self._host, self.limits):
+        for source in plan(texts, options, self._tables, self.host, self.limits):
             fits = source.size <= self.limits.stretch_bytes
             yield self._stager.stage(source, search.modes, options) if fits else source
 
@@ -167,7 +167,7 @@ class GpuBackend:
     def _encode_on_host(
         self, source: SubBatch, options: EncodeOptions, result: GrowingResult
     ) -> None:
-        body = self._host.encode_prepared(source.texts.data, bool(source.rewritten[0]), options)
+        body = self.host.encode_prepared(source.texts.data, bool(source.rewritten[0]), options)
         prefix = np.array(options.prefix if source.opens else (), np.int32)
         suffix = np.array(options.suffix if source.closes else (), np.int32)
         ids = np.concatenate([prefix, body, suffix])

@@ -80,14 +80,15 @@ def run_probe(backend: GpuBackend, tables: Tables, host: Host) -> None:
     """Raises MismatchError unless the device and the host agree. Nothing else may use `backend`."""
     documents = probe_documents(tables)
     everything = EncodeOptions(frozenset(tables.added.ids.tolist()), prefix=(0,), suffix=(1, 0))
-    _compare(backend, host, documents, everything)
-    # Small sub-batches bring in the second pair of buffers, and the events between the streams.
-    limits = backend.limits
-    backend.limits = dataclasses.replace(limits, sub_batch_bytes=_SMALL_SUB_BATCH_BYTES)
+    own_host, limits = backend.host, backend.limits
+    backend.host = host = host.for_probe()
     try:
+        _compare(backend, host, documents, everything)
+        # Small sub-batches bring in the second pair of buffers, and the events between the streams.
+        backend.limits = dataclasses.replace(limits, sub_batch_bytes=_SMALL_SUB_BATCH_BYTES)
         _compare(backend, host, documents[:-_LONG_RUNS], EncodeOptions())
     finally:
-        backend.limits = limits
+        backend.host, backend.limits = own_host, limits
 
 
 def _compare(backend: GpuBackend, host: Host, documents: list[str], options: EncodeOptions) -> None:

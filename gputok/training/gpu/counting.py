@@ -29,7 +29,7 @@ class PieceCounter:
     """For one thread. After an error, or a count left unfinished, make another."""
 
     def __init__(self, runtime: Runtime, host: CpuBackend) -> None:
-        self._host = host
+        self.host = host
         self._bench = bench = Workbench(runtime)
         self._stager = Stager(runtime, bench.module)
         self._splitter = Splitter(bench, host.tables)
@@ -77,12 +77,12 @@ class PieceCounter:
         self, batches: Iterable[TextBatch], options: EncodeOptions, search: Search, limits: Limits
     ) -> Iterator[DeviceText | SubBatch]:
         for texts in batches:
-            for source in plan(texts, options, self._host.tables, self._host, limits):
+            for source in plan(texts, options, self.host.tables, self.host, limits):
                 fits = source.size <= limits.stretch_bytes
                 yield self._stager.stage(source, search.modes, options) if fits else source
 
     def _count_on_host(self, stretch: SubBatch, options: EncodeOptions) -> PieceCounts:
         arrival = "REWRITTEN" if stretch.rewritten[0] else "NORMAL"
-        if self._host.tables.host_finds_added:
+        if self.host.tables.host_finds_added:
             arrival = "FINISHED"
-        return cpu.count_pieces(self._host, [stretch.texts], options, arrival=arrival)
+        return cpu.count_pieces(self.host, [stretch.texts], options, arrival=arrival)

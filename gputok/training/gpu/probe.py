@@ -29,7 +29,12 @@ def probe_counting(
     documents = probe_documents(host.tables)
     # The second batch has pieces that the store knows, and enough new ones to make it grow.
     batches = [TextBatch.of(documents[:5]), TextBatch.of(documents)]
-    found = _added_up(counter.count(batches, options))
+    own_host = counter.host
+    counter.host = host = host.for_probe()
+    try:
+        found = _added_up(counter.count(batches, options))
+    finally:
+        counter.host = own_host
     expected = _added_up([cpu.count_pieces(host, batches, options)])
     for piece in sorted(found.keys() | expected.keys()):
         if found[piece] != expected[piece]:

@@ -4,13 +4,16 @@ import dataclasses
 
 import pytest
 
+from gputok import patterns
 from gputok.backends.gpu import open_backend
 from gputok.backends.gpu.pipeline import GpuBackend
 from gputok.backends.gpu.probe import probe_documents, run_probe
-from gputok.errors import MismatchError
+from gputok.batch import TextBatch
+from gputok.errors import GputokWarning, MismatchError
+from gputok.training.gpu import count_pieces
 from support import oracles
 from support.devices import DEVICES, runtime_for
-from support.gpu import encode, rig
+from support.gpu import PLAIN, custom_rig, encode, rig
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -20,6 +23,28 @@ def test_a_sound_device_passes(device, name):
     backend = open_backend(device, tokenizer.tables, tokenizer.host)
     assert backend.runtime.name == device
     tokenizer.check(backend, ["and then it works"])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_probe_runs_a_pattern_that_may_backtrack_for_ever(device, monkeypatch):
+    source = r"(?:\D+f?)+?(')\1|\S"
+    with pytest.warns(GputokWarning, match="back-reference"):
+        tokenizer = custom_rig([oracles.split(source), oracles.byte_level(use_regex=False)], [])
+    searched, find_spans = [], patterns.find_spans
+
+    def spy(pattern, text):
+        if pattern.source == source:
+            assert text == "a''bc"
+            searched.append(text)
+        return find_spans(pattern, text)
+
+    monkeypatch.setattr(patterns, "find_spans", spy)
+    backend = open_backend(device, tokenizer.tables, tokenizer.host)
+    tallies = count_pieces(device, tokenizer.host, [TextBatch.of(["a''bc"])], PLAIN)
+    assert not searched
+    assert {piece for tally in tallies for piece, _ in tally.items()} == {b"a''", b"b", b"c"}
+    tokenizer.check(backend, ["a''bc"])
+    assert len(searched) > 2
 
 
 def test_the_probe_reaches_every_kernel_and_every_way_of_merging():
