@@ -13,7 +13,6 @@ from gputok import formats
 from gputok.backends.engine import Engine
 from gputok.backends.sampling import Sampler, Sampling
 from gputok.backends.settings import Settings
-from gputok.backends.unbarring import unbarred
 from gputok.batch import TextBatch, TokenBatch
 from gputok.batch.intake import as_text_batch
 from gputok.batch.pairs import Item, PairBatch
@@ -214,8 +213,7 @@ class Tokenizer:
 
     @lazy
     def _unbarred(self) -> "Tokenizer | None":
-        definition = unbarred(self._definition)
-        return None if definition is None else Tokenizer(Engine(definition, self._engine.settings))
+        return None if (engine := self._engine.unbarred) is None else Tokenizer(engine)
 
     def _sample(
         self, texts: TextBatch, options: EncodeOptions, sampling: Sampling | None, stream: int = 0

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gputok import native
 from gputok.batch import TextBatch, TokenBatch
+from gputok.compiler import compile_definition
 from gputok.compiler.tables import CUT_ESCAPE, EMITS, TOKEN_ESCAPE, Tables
 from gputok.definition import ByteLevel, Definition, EncodeOptions
 from gputok.errors import InputError
@@ -30,6 +31,7 @@ class CpuBackend:
         _apply_cache_limit()
         self.tables = tables
         self._definition = definition
+        self._twins: list[CpuBackend] = []  # one list for all copies
         self._threads = threads
         self._encoder = native.extension().Encoder(tables, loops)
         # With it the encoder only drafts: see kernels/cpu/models/running_sum.h.
@@ -57,6 +59,12 @@ class CpuBackend:
         other = copy.copy(self)
         other._threads = threads
         return other
+
+    def twin(self, unbarred: Definition) -> "CpuBackend":
+        """The backend for this Definition's unbarred form, compiled once for all copies."""
+        if not self._twins:
+            self._twins.append(CpuBackend(unbarred, compile_definition(unbarred)))
+        return self._twins[0]
 
     def encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
         if self.tables.reference_splits:

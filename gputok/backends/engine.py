@@ -1,9 +1,11 @@
 """Sends each batch to a backend, has it verified, and falls back to the CPU under "auto"."""
 
+import copy
 import os
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gputok import native
@@ -11,6 +13,7 @@ from gputok.backends import settings
 from gputok.backends.base import WHY_CPU_ONLY, Backend, DeviceLostError, DeviceMemoryError
 from gputok.backends.checking import Check, Sample, choose_sample
 from gputok.backends.cpu import CpuBackend
+from gputok.backends.unbarring import unbarred
 from gputok.batch import TextBatch, TokenBatch
 from gputok.compiler import compile_definition
 from gputok.definition import Definition, EncodeOptions
@@ -26,6 +29,23 @@ if TYPE_CHECKING:
 AUTO_GPU = "cuda"
 LEAST_GPU_BATCH = 1 << 20
 GPU_START_WORK = 512 << 20
+
+
+@dataclass
+class _GpuUse:
+    """An engine and its unbarred twin share this, so both use one GPU or both give it up."""
+
+    # By process, since a device does not survive a fork. The inner key is True for the twin.
+    backends: dict[int, dict[bool, "GpuBackend"]] = field(default_factory=dict)
+    locks: dict[int, threading.Lock] = field(default_factory=dict)
+    failure: str | None = None
+    large_work: int = 0
+
+    def opened(self) -> dict[bool, "GpuBackend"]:
+        return self.backends.setdefault(os.getpid(), {})
+
+    def lock(self) -> threading.Lock:
+        return self.locks.setdefault(os.getpid(), threading.Lock())
 
 
 class Engine:
@@ -45,10 +65,8 @@ class Engine:
             )
             self.device = "reference"
         self._shared_cpu = cpu
-        self._gpus: dict[int, GpuBackend] = {}  # by process: a device does not survive a fork
-        self._locks: dict[int, threading.Lock] = {}
-        self._gpu_failure: str | None = None
-        self._large_work = 0
+        self._use = _GpuUse()
+        self._is_twin = False
         # This compiles the tables, so that what cannot be compiled is refused at load.
         self._kept_off_gpu = (
             self.device != "reference" and self.cpu.tables.cpu_only and self.device != "cpu"
@@ -69,6 +87,18 @@ class Engine:
 
         return ReferenceBackend(self.definition)
 
+    @lazy
+    def unbarred(self) -> "Engine | None":
+        """The twin for calls that allow every special token, if they need one."""
+        if (definition := unbarred(self.definition)) is None:
+            return None
+        twin = copy.copy(self)
+        for name in ("cpu", "reference", "unbarred"):
+            vars(twin).pop(name, None)
+        twin.definition, twin._is_twin = definition, True
+        twin._shared_cpu = None if self.device == "reference" else self.cpu.twin(definition)
+        return twin
+
     def changed(self, chosen: settings.Settings) -> "Engine":
         return Engine(self.definition, chosen, vars(self).get("cpu", self._shared_cpu))
 
@@ -77,7 +107,7 @@ class Engine:
         if self._kept_off_gpu:
             return "cpu", WHY_CPU_ONLY
         if self.device == "auto":
-            reason = self._gpu_failure or settings.why_auto_avoids_gpu()
+            reason = self._use.failure or settings.why_auto_avoids_gpu()
             return ("cpu", reason) if reason else (AUTO_GPU, "there is a GPU, for large batches")
         if self.settings.device != "auto":
             return self.device, "it was asked for"
@@ -115,21 +145,21 @@ class Engine:
         return batch
 
     def _takes_gpu(self, texts: TextBatch, prefer_gpu: bool) -> bool:
-        if self._gpu_failure:
+        if self._use.failure:
             return False
         if not prefer_gpu:
             size = texts.view.units()
             if size < LEAST_GPU_BATCH:
                 return False
-            self._large_work += size
-            if self._large_work < GPU_START_WORK and os.getpid() not in self._gpus:
+            self._use.large_work += size
+            if self._use.large_work < GPU_START_WORK and not self._use.opened():
                 return False
         return settings.why_auto_avoids_gpu() is None
 
     def _give_up_gpu(self, error: Exception) -> None:
-        with self._lock():
-            first, self._gpu_failure = self._gpu_failure is None, f"the GPU failed: {error}"
-            self._gpus.clear()
+        with self._use.lock():
+            first, self._use.failure = self._use.failure is None, f"the GPU failed: {error}"
+            self._use.backends.clear()
         if first:
             warnings.warn(
                 f"The CPU encodes this batch and all later ones, since the GPU failed: {error}",
@@ -137,17 +167,16 @@ class Engine:
                 stacklevel=5,
             )
 
-    def _lock(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())
-
     def gpu(self, device: str) -> "GpuBackend":
         """The GPU backend, which has passed its probe."""
-        with self._lock():
-            if os.getpid() not in self._gpus:
+        with self._use.lock():
+            opened = self._use.opened()
+            if self._is_twin not in opened:
                 from gputok.backends.gpu import open_backend
 
-                self._gpus[os.getpid()] = open_backend(device, self.cpu.tables, self.cpu)
-            return self._gpus[os.getpid()]
+                runtime = next((other.runtime for other in opened.values()), None)
+                opened[self._is_twin] = open_backend(device, self.cpu.tables, self.cpu, runtime)
+            return opened[self._is_twin]
 
     def _encode_on_gpu(self, device: str, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
         if self.settings.verify == "off":

@@ -100,6 +100,8 @@ def run(
 ) -> Counter[str]:
     """Returns the bytes of text that each backend encoded."""
     cores = threads_of(tokenizer)
+    if not job.corpus._options.chat:  # so that the GPUs open with the tables that will encode
+        tokenizer = tokenizer._for(job.options.encoding)
     tokenizer = _placed(tokenizer, device, cores) if device else tokenizer
     device = tokenizer._engine.device
     gpus = visible_gpus() if device in ("auto", "cuda") else 0

@@ -31,6 +31,11 @@ class PieceCutter:
         self._unit = _BYTE if bytewise or isinstance(model, BytePairModel) else _CHARACTER
         self._prefix = getattr(model, "continuing_prefix", "").encode()
         self._suffix = getattr(model, "end_suffix", "").encode()
+        # Whether the unknown token's own text, inside a piece, can give that token.
+        self._spells_unknown = not isinstance(model, BytePairModel | CharacterPairModel) or (
+            model.unknown_id is not None
+            and any(merged == model.unknown_id for _, _, merged in model.merges or ())
+        )
 
     def spans(self, piece: bytes, ids: Sequence[int]) -> list[Span]:
         model = self._model
@@ -75,7 +80,7 @@ class PieceCutter:
     def _unknown_end(self, piece: bytes, start: int, ids: Sequence[int], index: int) -> int:
         """An unknown token covers one character, or if they fuse, all up to the next token."""
         model = self._model
-        spelled = model.tokens[ids[index]]
+        spelled = model.tokens[ids[index]] if self._spells_unknown else b""
         fuses = isinstance(model, UnigramModel) or (
             isinstance(model, BytePairModel | CharacterPairModel) and model.fuse_unknown
         )

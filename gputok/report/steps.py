@@ -15,13 +15,14 @@ def pieces(vocabulary: Vocabulary, text: str, options: EncodeOptions) -> list[Pi
     def added(*ids: int) -> list[Piece]:
         return [Piece([vocabulary.token(id_)], added=True) for id_ in ids]
 
-    merging = _merging(vocabulary)
+    encoding = Vocabulary(vocabulary.tokenizer._for(options))
+    merging = _merging(encoding)
     found = added(*options.prefix)
-    for segment in vocabulary.reference.segments(text, options):
+    for segment in encoding.reference.segments(text, options):
         if isinstance(segment, int):
             found += added(vocabulary.definition.added_tokens[segment].id)
             continue
-        ids = vocabulary.reference.encode_piece(segment)
+        ids = encoding.reference.encode_piece(segment)
         piece = Piece(vocabulary.tokens(ids))
         if merging is not None:
             start, rule = merging

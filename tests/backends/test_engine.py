@@ -13,7 +13,7 @@ from gputok.backends import gpu as gpu_package
 from gputok.backends.base import DeviceLostError, DeviceMemoryError
 from gputok.backends.gpu.pipeline import GpuBackend
 from gputok.batch import TextBatch, TokenBatch
-from support import oracles, texts
+from support import families, oracles, texts
 
 CASE = oracles.case("tiny-gpt2")
 DOCUMENTS = ["the first document", "", "and here is the third one"]
@@ -67,6 +67,23 @@ def test_a_wrong_id_raises_when_the_device_was_asked_for(monkeypatch, verify):
     with pytest.raises(gputok.MismatchError, match="Document 2 differs at token") as caught:
         load(device="emulator", verify=verify).encode_batch(DOCUMENTS)
     assert (caught.value.document, caught.value.token) == (2, len(CASE.encode(DOCUMENTS)[2]) - 2)
+
+
+def test_calls_that_allow_every_special_token_stay_on_the_same_gpu():
+    tok = gputok.load(families.case("tiny-t5").definition, device="emulator")
+    for allowed in (), "all":
+        assert tok.encode_batch(DOCUMENTS, allowed_special=allowed).backend == "emulator"
+    first, second = tok._engine.gpu("emulator"), tok._engine.unbarred.gpu("emulator")
+    assert first is not second
+    assert first.runtime is second.runtime
+
+
+def test_a_gpu_that_is_given_up_is_given_up_for_all_options(monkeypatch, auto_has_a_gpu):
+    tok = gputok.load(families.case("tiny-t5").definition)
+    with monkeypatch.context() as patch, pytest.warns(gputok.GputokWarning, match="Broken"):
+        fail(patch, gputok.DeviceError("Broken."))
+        tok.encode_batch(DOCUMENTS)
+    assert tok.encode_batch(DOCUMENTS, allowed_special="all").backend == "cpu"
 
 
 def test_a_wrong_id_under_auto_warns_once_and_gives_right_ids(monkeypatch, auto_has_a_gpu):

@@ -13,7 +13,7 @@ from gputok.backends.base import DeviceLostError
 from gputok.backends.gpu import diagnosis
 from gputok.bulk import cluster, machine, parts, pipeline
 from gputok.definition import Definition, UnigramModel
-from support import jobs, oracles
+from support import families, jobs, oracles
 from support.devices import DEVICES
 
 TEXTS = jobs.documents(120)
@@ -196,6 +196,13 @@ def test_each_gpu_is_opened_once(tmp_path, source, wanted, two_gpus):
     summary = jobs.encode(source, tmp_path / "out", part_size=4000, workers=4, device="auto")
     assert (two_gpus[0], list(summary.backends)) == (["cuda:0", "cuda:1"], ["emulator"])
     assert jobs.contents(tmp_path / "out") == wanted
+
+
+def test_each_gpu_is_opened_once_when_all_special_tokens_are_allowed(tmp_path, source, two_gpus):
+    tok = gputok.load(families.case("tiny-t5").definition)
+    assert tok._unbarred is not None
+    jobs.encode(source, tmp_path / "out", tok, part_size=4000, workers=4, allowed_special="all")
+    assert two_gpus[0] == ["cuda:0", "cuda:1"]
 
 
 def test_the_cpu_takes_over_from_each_gpu_that_fails_to_start(tmp_path, source, wanted, two_gpus):

@@ -74,6 +74,26 @@ def test_every_way_to_encode_agrees(name, tmp_path):
     assert next(iter(loader))["input_ids"][0, : len(stream)].tolist() == stream
 
 
+def test_inspect_shows_it():
+    tok = gputok.load(case_of("merges").definition)
+    (figures,) = gputok.inspect(tok, text="QZ", allowed_special="all").tokenizers
+    (piece,) = figures.pieces
+    assert [[token.id for token in piece.tokens], len(piece.merges)] == [[4], 1]
+
+
+def test_the_unknown_token_s_text_is_several_unknown_characters():
+    special = [added_token("<unk>", special=True)]
+    case = FamilyCase(tokenizer_json(MODELS["merges"], [], NORMALIZERS, None, special))
+    batch = gputok.load(case.definition).encode_batch(["<UNK>a"], offsets=True)
+    assert list(map(tuple, batch.spans().tolist())) == expected(case, ["<UNK>a"])[0].offsets
+
+
+def test_copies_share_the_second_tables():
+    tok = gputok.load(case_of("unigram").definition)
+    copies = tok, tok.to("cpu"), tok.with_chat_template("{{ messages }}")
+    assert len({id(copy._unbarred._engine.cpu.tables) for copy in copies}) == 1
+
+
 def test_sampling_can_give_it():
     tok = gputok.load(case_of("unigram").definition)
     assert tok.encode_batch(["QZ"], allowed_special="all", alpha=1000).tolist() == [[4]]

@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gputok.backends.base import Host
     from gputok.backends.gpu.pipeline import GpuBackend
+    from gputok.backends.gpu.runtime import Runtime
     from gputok.compiler.tables import Tables
 
 
-def open_backend(device: str, tables: "Tables", host: "Host") -> "GpuBackend":
+def open_backend(
+    device: str, tables: "Tables", host: "Host", runtime: "Runtime | None" = None
+) -> "GpuBackend":
     """The backend on "cuda", "cuda:N" or "emulator", once it has passed the start-up probe.
 
+    `runtime` is that device, if it is open already.
     Raises DeviceError if the device is missing or fails, and MismatchError if it gives wrong ids.
     """
     # Imported here, so that asking whether there is a GPU does not load the whole pipeline.
@@ -18,6 +22,6 @@ def open_backend(device: str, tables: "Tables", host: "Host") -> "GpuBackend":
     from gputok.backends.gpu.probe import run_probe
     from gputok.backends.gpu.runtime import open_runtime
 
-    backend = GpuBackend(open_runtime(device), tables, host)
+    backend = GpuBackend(runtime or open_runtime(device), tables, host)
     run_probe(backend, tables, host)
     return backend
