@@ -113,7 +113,7 @@ def test_real_text(name, pattern):
 @pytest.mark.full
 @pytest.mark.parametrize("name", data.CORPORA)
 def test_whole_corpora(name):
-    corpus = data.sample(name, 100_000_000)
+    corpus = data.sample(name, 1_000_000_000)
     assert learned(train(corpus, 32768)) == oracle(corpus, 32768)
 
 
