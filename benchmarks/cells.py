@@ -56,6 +56,14 @@ def suites(has_gpu: bool) -> dict[str, list[Cell]]:
         "training": [Cell("training", "", text, trainers) for text in ("prose", "code", "cjk")],
         "families": [
             Cell("passes", vocabulary, "mixed", families)
-            for vocabulary in ("bert", "mbert", "t5", "xlmr", "mistral")
+            for vocabulary in (
+                "bert",
+                "mbert",
+                "t5",
+                "xlmr",
+                "mistral",
+                "gemma-style",
+                "word-level",
+            )
         ],
     }

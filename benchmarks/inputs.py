@@ -26,6 +26,7 @@ _RANK_FILES = {
 }
 _JSON_FILES = {"deepseek": "deepseek.json"}
 _MODEL_FILES = {"mistral": "mistral-v1.model"}
+_DERIVED = {"gemma-style": "mistral", "word-level": "bert"}  # and whose vocabulary each has
 
 LONG_INPUTS: dict[str, Callable[[], str]] = {
     "2M spaces": lambda: " " * 2_000_000 + "k",
@@ -95,6 +96,8 @@ def texts(name: str) -> Texts:
 @cache
 def vocabulary(name: str) -> Vocabulary:
     folder = DATA / "vocab"
+    if name in _DERIVED:
+        return {"json": _derived(name)}
     if name in _MODEL_FILES:
         model = folder / _MODEL_FILES[name]
         return {"json": _as_json(model), "model": str(model)}
@@ -105,6 +108,23 @@ def vocabulary(name: str) -> Vocabulary:
     pattern = json.loads((folder / "patterns.json").read_text())[stem]
     converted = _as_json(ranks, pattern)
     return {"json": converted, "ranks": str(ranks), "pattern": pattern, "scheme": scheme}
+
+
+def _derived(name: str) -> str:
+    """A published vocabulary in another pipeline, for kinds that have no file open to all."""
+    content = json.loads(Path(vocabulary(_DERIVED[name])["json"]).read_bytes())
+    if name == "word-level":
+        words = content["model"]["vocab"]
+        content["model"] = {"type": "WordLevel", "vocab": words, "unk_token": "[UNK]"}
+    else:
+        space = {"pattern": {"String": " "}}
+        content["normalizer"] = {"type": "Replace", **space, "content": "\u2581"}
+        cuts = {"behavior": "MergedWithPrevious", "invert": False}
+        content["pre_tokenizer"] = {"type": "Split", **space, **cuts}
+    WORK.mkdir(parents=True, exist_ok=True)
+    path = WORK / f"{name}.json"
+    path.write_text(json.dumps(content))
+    return str(path)
 
 
 def forms(name: str) -> list[Vocabulary]:

@@ -7,7 +7,17 @@ tables of their own.
 
 from dataclasses import replace
 
-from gputok.definition import BytePairModel, CharacterPairModel, Definition
+from gputok.definition import (
+    BertPreTokenizer,
+    BytePairModel,
+    CharacterPairModel,
+    Definition,
+    WordLevelModel,
+    WordPieceModel,
+)
+from gputok.reference.splitting import split_into_pieces
+
+_BERT_STAGES = (BertPreTokenizer(),)
 
 
 def unbarred(definition: Definition) -> Definition | None:
@@ -31,4 +41,13 @@ def _within_reach(definition: Definition) -> set[int]:
             longest = 1 + len(model.continuing_prefix + model.end_suffix)
             reached |= {id_ for id_ in ids if len(model.tokens[id_].decode()) <= longest}
         ids &= reached
+    if definition.stages == _BERT_STAGES and isinstance(model, WordPieceModel | WordLevelModel):
+        prefix = getattr(model, "continuing_prefix", "").encode()
+        ids = {id_ for id_ in ids if _can_be_in_a_word(model.tokens[id_], prefix)}
     return ids
+
+
+def _can_be_in_a_word(token: bytes, prefix: bytes) -> bool:
+    """BERT cuts at the same characters in any context, so no word holds "[CLS]"."""
+    texts = {token, token.removeprefix(prefix)} - {b""}
+    return any(split_into_pieces(text.decode(), _BERT_STAGES) == [text] for text in texts)

@@ -88,6 +88,17 @@ def test_the_unknown_token_s_text_is_several_unknown_characters():
     assert list(map(tuple, batch.spans().tolist())) == expected(case, ["<UNK>a"])[0].offsets
 
 
+@pytest.mark.parametrize(("token", "text"), [("qz", "QZ"), ("##qz", "aQZ"), ("[q]", "[Q]")])
+def test_bert_needs_second_tables_only_for_a_token_that_it_leaves_whole(token, text):
+    model = {"type": "WordPiece", "vocab": {"<unk>": 0, "a": 1, token: 2}, "unk_token": "<unk>"}
+    model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 9}
+    special = [added_token(token, special=True)]
+    case = FamilyCase(tokenizer_json(model, ["BertPreTokenizer"], NORMALIZERS, None, special))
+    tok, ids = gputok.load(case.definition), expected(case, [text])[0].ids
+    assert tok.encode(text, allowed_special="all") == ids
+    assert (tok._unbarred is not None) == (2 in ids) == (token != "[q]")
+
+
 def test_copies_share_the_second_tables():
     tok = gputok.load(case_of("unigram").definition)
     copies = tok, tok.to("cpu"), tok.with_chat_template("{{ messages }}")
