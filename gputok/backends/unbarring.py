@@ -6,6 +6,7 @@ tables of their own.
 """
 
 from dataclasses import replace
+from operator import itemgetter
 
 from gputok.definition import (
     BertPreTokenizer,
@@ -36,7 +37,7 @@ def _within_reach(definition: Definition) -> set[int]:
     ids = {t.id for t in definition.added_tokens if t.special and t.id < len(model.tokens)}
     ids = {id_ for id_ in ids if model.tokens[id_]} - model.literal_ids - {model.unknown_id}
     if ids and isinstance(model, BytePairModel | CharacterPairModel) and not model.ignore_merges:
-        reached = {merged for _, _, merged in model.merges or ()}
+        reached = ids.intersection(map(itemgetter(2), model.merges or ()))
         if isinstance(model, CharacterPairModel):
             longest = 1 + len(model.continuing_prefix + model.end_suffix)
             reached |= {id_ for id_ in ids if len(model.tokens[id_].decode()) <= longest}

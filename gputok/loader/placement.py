@@ -41,7 +41,7 @@ def landing(device: Any) -> Any:
 class Placement:
     """Made in the constructing thread, since a new thread's current GPU is always the first."""
 
-    def __init__(self, tokenizer: Tokenizer, options: EncodeOptions, device: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer, device: Any) -> None:
         asked = tokenizer._engine.device
         self._emulated = device == "emulator" or (device is None and asked == "emulator")
         self.device = landing("cpu" if self._emulated else device)
@@ -50,15 +50,15 @@ class Placement:
             tokenizer = tokenizer.to("cpu")  # the ids would only have to come back
         elif asked.startswith("cuda") and self._gpu is None:
             self._gpu = landing(asked).index
-        self._engine, self._options = tokenizer._for(options)._engine, options
+        self._engine = tokenizer._engine
 
     def enter(self) -> None:
         """Selects the GPU for the calling thread."""
         if self._gpu is not None:
             import_torch().cuda.set_device(self._gpu)
 
-    def encode(self, texts: TextBatch) -> TokenBatch:
-        return self._engine.encode(texts, self._options, prefer_gpu=True)
+    def encode(self, texts: TextBatch, options: EncodeOptions) -> TokenBatch:
+        return self._engine.encode(texts, options, prefer_gpu=True)
 
     def packer(self, layout: Layout, masking: Masking | None) -> Packer:
         try:

@@ -22,7 +22,7 @@ def sample_sources(
     def sampler(number: int) -> Sample:
         def sample(texts: TextBatch, numbers: Numbers, epoch: int) -> TokenBatch:
             keys = document_keys(key_of(seed, "sample", number, epoch), numbers.astype(np.uint64))
-            return tok._for(options)._sampler.encode(texts, options, strength, keys)
+            return tok._sampler.encode(texts, options, strength, keys)
 
         return sample
 

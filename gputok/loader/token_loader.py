@@ -130,7 +130,9 @@ class TokenLoader:
             raise InputError('Conversations train a causal model: use another style than "mlm".')
         masking = Masking.of(tok, options, mask, mlm_probability) if style == "mlm" else None
 
-        self._placement = Placement(tok, options, device)
+        for_text = tok._for(options)
+        self._placement = Placement(for_text, device)
+        encode = partial(self._placement.encode, options=options)
         sizes = block_sizes(shuffle_size, shares, len(inputs))
 
         def source_of(item: Corpus | TokenDataset, unit: int) -> Source:
@@ -140,13 +142,13 @@ class TokenLoader:
                 # The masks are made on the host, so the ids are needed there.
                 host = tok.to("cpu") if tok._engine.device == "auto" else tok
                 return ChatSource(item, ChatEncoder(host, options.allowed_special), unit)
-            return TextSource(item, self._placement.encode, unit)
+            return TextSource(item, encode, unit)
 
         opened = [
             source_of(item, unit) for item, unit in zip(inputs, map(unit_size, sizes), strict=True)
         ]
         if strength is not None:
-            sample_sources(opened, tok, options, strength, self._seed)
+            sample_sources(opened, for_text, options, strength, self._seed)
         order = self._seed if shuffle else None
         self._recipe = Recipe(opened, sizes, shares, layout, order, epochs, world_size)
         self._shares = self._recipe.shares()[self._rank]

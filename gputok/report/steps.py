@@ -15,7 +15,8 @@ def pieces(vocabulary: Vocabulary, text: str, options: EncodeOptions) -> list[Pi
     def added(*ids: int) -> list[Piece]:
         return [Piece([vocabulary.token(id_)], added=True) for id_ in ids]
 
-    encoding = Vocabulary(vocabulary.tokenizer._for(options))
+    tokenizer = vocabulary.tokenizer._for(options)
+    encoding = vocabulary if tokenizer is vocabulary.tokenizer else Vocabulary(tokenizer)
     merging = _merging(encoding)
     found = added(*options.prefix)
     for segment in encoding.reference.segments(text, options):
